@@ -40,8 +40,8 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "tanh": np.tanh,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     # Comparing this way round lets a NaN in the first argument through, so relu hides none.
-    "maximum": lambda a, b: np.where(a < b, b, a),
-    "minimum": lambda a, b: np.where(b < a, b, a),
+    "maximum": np.maximum,
+    "minimum": np.minimum,
     "less": lambda a, b: (a < b) * 1.0,
     "less_equal": lambda a, b: (a <= b) * 1.0,
     "equal": lambda a, b: (a == b) * 1.0,

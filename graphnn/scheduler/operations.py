@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, TypeAlias
 
 from graphnn.formula.value import Rows, Value
-from graphnn.formula.walk import ordered
+from graphnn.formula.walk import walk
 from graphnn.plugin.kernel import Use
 
 
@@ -65,13 +66,14 @@ class Pass:
     width: int
     stores: tuple[Store, ...]
 
+    @cached_property
     def values(self) -> list[Value]:
         """Each part of the expressions once, after its arguments."""
-        return ordered(store.value for store in self.stores)
+        return walk((store.value for store in self.stores), lambda value: value.args)
 
     def views(self) -> Iterator[View]:
         """What it reads, and then what it writes."""
-        yield from (value.detail for value in self.values() if value.op == "load")
+        yield from (value.detail for value in self.values if value.op == "load")
         yield from (store.target for store in self.stores)
 
 

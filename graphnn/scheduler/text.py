@@ -102,7 +102,7 @@ def _shape(rows: Rows, width: int) -> str:
 
 
 def _pass(sweep: Pass, name: Namer) -> Iterator[str]:
-    values = sweep.values()
+    values = sweep.values
     uses = Counter([*(arg for v in values for arg in v.args), *(s.value for s in sweep.stores)])
     texts: dict[Value, str] = {}
     shared = 0

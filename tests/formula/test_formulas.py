@@ -6,6 +6,8 @@ import pytest
 
 import graphnn
 from graphnn import formula as f
+from graphnn.formula.value import Per, given
+from graphnn.scheduler import build_schedule
 from nets import (
     affine,
     assert_close,
@@ -107,3 +109,14 @@ def test_wrong_states_are_reported_at_the_step(step, cause):
     with pytest.raises(graphnn.FormulaError, match=f"{cause}.*{line}"):
         model = build([recurrent("odd", 4)], 3, "cpu", "squared_error", [plugin("cells", odd=cell)])
         model.predict(np.ones((1, 3)))
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_no_maximum_or_minimum_hides_a_nan(device, place):
+    x = given("x", 40, Per.FRAME)
+    values = [f.maximum(x, 0), f.maximum(0, x), f.minimum(0, x), x.max(), f.sequence_max(x)]
+    frames = np.ones((3, 40))
+    frames[place, 17 * place] = np.nan
+    schedule = build_schedule(dict(zip("abcde", values, strict=True)))
+    outputs = device.store().compile(schedule).run(np.array([3]), {"x": frames})()
+    assert [np.isnan(output).sum() for output in outputs.values()] == [1] * 5

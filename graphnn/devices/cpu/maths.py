@@ -30,11 +30,17 @@ def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
 
 
 def _maximum(a: Register, b: Operand) -> Register:
-    return a.code.select(a < b, b, a)
+    return _unless_nan(b, a.code.select(a < b, b, a))
 
 
 def _minimum(a: Register, b: Operand) -> Register:
-    return a.code.select(a > b, b, a)
+    return _unless_nan(b, a.code.select(a > b, b, a))
+
+
+def _unless_nan(x: Operand, otherwise: Register) -> Register:
+    return (
+        x.code.select(x.compare("uno", x), x, otherwise) if isinstance(x, Register) else otherwise
+    )
 
 
 def _exp_parts(x: Register, low: float, high: float, shift: int = 0) -> tuple[Register, Register]:

@@ -41,7 +41,7 @@ def emit_pass(
 ) -> None:
     """Apply a pass to one row, or to its columns from `start`, the start of a panel, to `stop`."""
     # A polynomial is a chain of instructions that wait for each other, so run two side by side.
-    chains = any(value.op in POLYNOMIALS for value in sweep.values())
+    chains = any(value.op in POLYNOMIALS for value in sweep.values)
     with code.widened(
         code.target.tile_vectors // 2 if chains and sweep.width >= code.target.panel else 1
     ):
@@ -56,7 +56,7 @@ def _emit_vectors(
     stop: Index | None,
 ) -> None:
     lanes = code.lanes
-    values = sweep.values()
+    values = sweep.values
     rows = {view: row_of(view) for view in dict.fromkeys(sweep.views())}
     totals = {
         store: code.variable(_REDUCTIONS[store.reduce][1], code.vector)
@@ -88,7 +88,7 @@ def _emit_vectors(
             if store.reduce:
                 op, neutral = _REDUCTIONS[store.reduce]
                 result = code.select(code.first_lanes(count), result, neutral) if count else result
-                totals[store].set(OPERATIONS[op](result, totals[store].get()))
+                totals[store].set(OPERATIONS[op](totals[store].get(), result))
             else:
                 address = rows[store.target] + code.column(store.target, column)
                 code.write(result, store.target, address, count)

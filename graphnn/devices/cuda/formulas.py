@@ -56,7 +56,7 @@ def define_pass(unit: Unit, sweep: Pass, scope: Scope, shared: Collection[Buffer
             lines.append(f"{declaration}{name} = {expression};")
         return known[expression]
 
-    for value in sweep.values():
+    for value in sweep.values:
         text = _expression(value, [names[arg] for arg in value.args], scope)
         if value.op == "gather" or (
             value.op == "load" and value.detail.buffer not in scope.on_chip
@@ -73,7 +73,7 @@ def define_pass(unit: Unit, sweep: Pass, scope: Scope, shared: Collection[Buffer
     for index, store in enumerate(stores):
         target, out, total = store.target, f"out[{index}]", f"total[{index}]"
         if index < len(totals):
-            neutral, operation = (-np.inf, "row_max") if store.reduce == "row_max" else (0, "add")
+            neutral, operation = (-np.inf, "maximum") if store.reduce == "row_max" else (0, "add")
             parts["start"].append(f"{total} = {literal(neutral)};")
             parts["combine"].append(f"{total} = formula::{operation}({total}, {out});")
             parts["finish"].append(scope.assignment(target, "column", out))

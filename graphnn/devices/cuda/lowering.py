@@ -241,7 +241,7 @@ def _jobs(rows: RowSet, passes: Sequence[Pass]) -> list[Job]:
 def _in_place(stage: Stage, product: Product) -> Stage:
     """Let a product write where its pass will, which saves a buffer and often the pass."""
     (sweep,) = stage.passes
-    read = [value.detail for value in sweep.values() if value.op == "load"]
+    read = [value.detail for value in sweep.values if value.op == "load"]
     read += [product.left, product.right]
 
     def is_copy(store: Store) -> bool:

@@ -26,7 +26,7 @@ def copying(source: View | None, target: View) -> Pass:
 def reads(sweep: Pass) -> list[View]:
     """The views that a pass reads, also through a gather."""
     views = []
-    for value in sweep.values():
+    for value in sweep.values:
         if value.op == "load":
             views.append(value.detail)
         elif value.op == "gather":

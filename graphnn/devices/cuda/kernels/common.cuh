@@ -95,14 +95,13 @@ INLINE float sqrt(float x) { return sqrtf(x); }
 INLINE float tanh(float x) { return tanhf(x); }
 // This division is right to two units in the last place, and has no branch, so gates can overlap.
 INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + expf(-x)); }
-INLINE float maximum(float a, float b) { return a < b ? b : a; }
-INLINE float minimum(float a, float b) { return b < a ? b : a; }
+INLINE float maximum(float a, float b) { return a < b || b != b ? b : a; }
+INLINE float minimum(float a, float b) { return b < a || b != b ? b : a; }
 INLINE float less(float a, float b) { return a < b; }
 INLINE float less_equal(float a, float b) { return a <= b; }
 INLINE float equal(float a, float b) { return a == b; }
 INLINE float where(float condition, float a, float b) { return condition != 0.0f ? a : b; }
 INLINE float chain(float error, float slope) { return error != 0.0f ? multiply(error, slope) : 0.0f; }
-INLINE float row_max(float a, float b) { return a < b || b != b ? b : a; }
 
 INLINE unsigned mix(unsigned bits) {
   bits = (bits ^ bits >> 16) * ${mix_first}u;

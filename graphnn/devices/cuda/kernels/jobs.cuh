@@ -132,7 +132,7 @@ INLINE float sequence_max(const Row& row, int column, const Table& source, int) 
   int first = row.batch->offsets[row.sequence], stop = row.batch->offsets[row.sequence + 1];
   float largest = first < stop ? source(first, column) : 0.0f;
   for (int frame = first + 1; frame < stop; ++frame)
-    largest = formula::row_max(largest, source(frame, column));
+    largest = formula::maximum(largest, source(frame, column));
   return largest;
 }
 
