@@ -8,6 +8,7 @@ from graphnn.devices.cpu.gathers import gather_kernel
 from graphnn.devices.cpu.kernel import Call
 from graphnn.devices.cpu.loops import loop_kernel
 from graphnn.devices.cpu.products import SummingStage, product_kernel
+from graphnn.devices.cpu.reuse import reused
 from graphnn.devices.cpu.rows import formula_kernel
 from graphnn.devices.cpu.target import Target
 from graphnn.formula.value import Per, Rows
@@ -88,20 +89,21 @@ def _temporary(rows: Rows, width: int) -> View:
 
 def kernels_for(schedule: Schedule, target: Target) -> list[Call | Kernel]:
     """The kernel of each operation of an adapted schedule. A plugin's own kernel stays as it is."""
+    return [
+        operation if isinstance(operation, Kernel) else reused(_kernel, operation, target)
+        for operation in schedule.operations
+    ]
 
-    def kernel(operation: Operation) -> Call | Kernel:
-        match operation:
-            case Stage(product=Product() as product):
-                return product_kernel(operation, product, target)
-            case Stage():
-                return formula_kernel(operation, target)
-            case Loop():
-                return loop_kernel(operation, target)
-            case Gather():
-                return gather_kernel(operation, target)
-        return cast(Kernel, operation)
 
-    return [kernel(operation) for operation in schedule.operations]
+def _kernel(operation: Operation, target: Target) -> Call:
+    match operation:
+        case Stage(product=Product() as product):
+            return product_kernel(operation, product, target)
+        case Stage():
+            return formula_kernel(operation, target)
+        case Loop():
+            return loop_kernel(operation, target)
+    return gather_kernel(cast(Gather, operation), target)
 
 
 def work_for_each_frame(schedule: Schedule) -> int:

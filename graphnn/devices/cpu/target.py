@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from llvmlite import binding
@@ -37,6 +38,7 @@ AVX2 = Target(binding.get_process_triple(), "haswell", "", lanes=8, tile_vectors
 NEON = Target("aarch64-unknown-linux-gnu", "generic", "+neon", lanes=4, tile_vectors=4)
 
 
+@cache
 def host() -> Target:
     """The processor that this process runs on."""
     triple, features = binding.get_process_triple(), binding.get_host_cpu_features()

@@ -177,3 +177,22 @@ def test_a_buffer_of_more_than_two_billion_elements():
     x = np.linspace(-1, 1, 2**16 + 9, dtype=np.float32)[:, None]
     last = engine.predict(graphnn.batch.Batch(x, np.array([len(x)])))[-2:]
     assert_close(last, engine.predict(graphnn.batch.Batch(x[-2:], np.array([2]))))
+
+
+def test_a_kernel_that_is_reused_is_the_one_that_would_be_written(cpu):
+    cells = [recurrent(cell, 8, "bidirectional") for cell in ("lstm", "lstm", "gru")]
+    layers = [affine(8), "tanh", affine(8), "tanh", affine(8), "relu", "dropout", *cells]
+    network = classifier([*layers, {"type": "splice", "context": 2}, "pool"]).network
+    schedule = compiler.adapted(
+        training_schedule(network.graph, network.spec.training.optimizer, 1)
+    )
+    fresh = [compiler._kernel(operation, cpu.target) for operation in schedule.operations]
+    assert len({call.function for call in fresh}) < len(fresh)
+    assert compiler.kernels_for(schedule, cpu.target) == fresh
+
+
+def test_formulas_that_differ_in_a_constant_share_no_kernel():
+    for factor in (2.0, 3.0, 0.0, -0.0):
+        schedule = build_schedule({"y": given("x", 1, Per.FRAME) * factor})
+        y = Cpu().store().compile(schedule).run(np.array([1]), {"x": np.ones((1, 1))})()["y"]
+        assert y.tobytes() == np.float32(factor).tobytes()
