@@ -3,15 +3,14 @@
 import dataclasses
 import json
 import zlib
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Iterator, Mapping
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pydantic
 import safetensors
-import safetensors.numpy
 
 from graphnn import data
 from graphnn.batch import Array, Batch
@@ -29,6 +28,8 @@ _PROBE_FRAMES, _PROBE_LENGTHS, _PROBE_OUTPUT = "probe/frames", "probe/lengths", 
 _CHANGED = "A plugin or a layer's setting has changed. Go back to the earlier one, or train again."
 
 Header = TypeVar("Header")
+
+_type_name = cache(str)  # NumPy takes longer over it than over a small array's checksum.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,14 +58,12 @@ class FileKind(Generic[Header]):
 
     def write(self, path: Path, header: Header, arrays: Mapping[str, Array]) -> None:
         """Replace the file at once, or leave it as it was."""
-        # safetensors would write a strided array's memory as it lies.
         arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
         text = json.dumps(self._adapter.dump_python(header))
         envelope = {"format": FORMAT, "kind": self.noun, "crc32": _checksum(text, arrays)}
-        # One key, since safetensors writes several in an order that changes from run to run.
         metadata = {"graphnn": json.dumps(envelope | {"header": text})}
         with data.atomic_file(path) as file:
-            file.write(safetensors.numpy.save(arrays, metadata))
+            file.writelines(_pieces(arrays, metadata))
 
     def read(self, path: Path) -> tuple[Header, dict[str, Array]]:
         """The header and the arrays of a whole file of this kind."""
@@ -150,9 +149,27 @@ def _agree(output: Array, expected: Array, tolerance: float) -> bool:
     )
 
 
+def _pieces(arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> Iterator[Any]:
+    """A safetensors file. The library would first copy all of it, or else write it by its name."""
+    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))  # Each is aligned.
+    index: dict[str, object] = {"__metadata__": metadata}
+    end = 0
+    for name in names:
+        array = arrays[name]
+        dtype, span = (
+            f"{array.dtype.kind.upper()}{8 * array.itemsize}",
+            [end, end := end + array.nbytes],
+        )
+        index[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": span}
+    text = json.dumps(index).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    yield from (arrays[name].reshape(-1).data for name in names)
+
+
 def _checksum(text: str, arrays: Mapping[str, Array]) -> int:
     checksum = zlib.crc32(text.encode())
     for name, array in sorted(arrays.items()):
-        checksum = zlib.crc32(f"{name} {array.dtype} {array.shape}".encode(), checksum)
+        checksum = zlib.crc32(f"{name} {_type_name(array.dtype)} {array.shape}".encode(), checksum)
         checksum = zlib.crc32(array.reshape(-1).data, checksum)
     return checksum

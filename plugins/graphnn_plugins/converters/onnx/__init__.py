@@ -22,6 +22,6 @@ class ToOnnx(graphnn.Converter):
             )
         from graphnn_plugins.converters.onnx.model import serialize
 
-        content = serialize(model)
+        pieces = serialize(model)
         with output.open(str(path)) as file:
-            file.write(content)
+            file.writelines(pieces)

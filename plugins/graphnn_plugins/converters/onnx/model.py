@@ -3,10 +3,13 @@
 import json
 from importlib.metadata import version
 
-from onnx import TensorProto, helper
+import numpy as np
+from onnx import GraphProto, ModelProto, TensorProto, helper
 
 import graphnn
 from graphnn_plugins.converters.onnx.translator import Translator, floats
+
+Pieces = list[bytes | memoryview]
 
 OPSET = 17
 IR_VERSION = 8
@@ -16,7 +19,7 @@ LARGEST = 2**31 - 2**24
 """The most bytes of weights: a file ends at 2 GiB, and the operators need some of that."""
 
 
-def serialize(model: graphnn.Exported) -> bytes:
+def serialize(model: graphnn.Exported) -> Pieces:
     """The content of the file."""
     graph, formula = model.graph, model.formula()
     if (size := sum(array.nbytes for array in formula.arrays.values())) > LARGEST:
@@ -40,7 +43,6 @@ def serialize(model: graphnn.Exported) -> bytes:
         producer_name="graphnn",
         producer_version=version("graphnn"),
     )
-    proto.graph.initializer.extend(translator.tensors.values())
     facts = {
         "meaning": graph.meaning,
         "classes": model.targets.names,
@@ -48,4 +50,19 @@ def serialize(model: graphnn.Exported) -> bytes:
         "features": model.features,
     }
     helper.set_model_props(proto, {key: json.dumps(fact) for key, fact in facts.items() if fact})
-    return bytes(proto.SerializeToString())
+    # Protobuf would copy the weights three times, so they are framed here and never handed to it.
+    body = [proto.graph.SerializeToString()]
+    for name, array in translator.tensors.items():
+        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+        head = TensorProto(name=name, dims=array.shape, data_type=kind).SerializeToString()
+        numbers = _field(TensorProto.RAW_DATA_FIELD_NUMBER, [np.ravel(array).data.cast("B")])
+        body += _field(GraphProto.INITIALIZER_FIELD_NUMBER, [head, *numbers])
+    proto.ClearField("graph")
+    return [proto.SerializeToString(), *_field(ModelProto.GRAPH_FIELD_NUMBER, body)]
+
+
+def _field(number: int, content: Pieces) -> Pieces:
+    """A protobuf field of bytes: its number, its size seven bits at a time, and its content."""
+    size = sum(map(len, content))
+    digits = [size >> shift & 127 for shift in range(0, size.bit_length() or 1, 7)]
+    return [bytes([number << 3 | 2, *(digit | 128 for digit in digits[:-1]), digits[-1]]), *content]

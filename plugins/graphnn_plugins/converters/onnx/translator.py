@@ -11,7 +11,7 @@ from itertools import count
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
 from graphnn import ModelError
 from graphnn.converter import Formula, Per, needs
@@ -46,7 +46,7 @@ class Translator:
 
     def __init__(self, formula: Formula, sequences: bool) -> None:
         self.formula, self.sequences = formula, sequences
-        self.tensors: dict[str, TensorProto] = {}
+        self.tensors: dict[str, Any] = {}
         self.nodes: list[NodeProto] = []
         self.names: dict[Value, str] = {}
         self.numbers = count()
@@ -243,12 +243,11 @@ class Translator:
 
     def integers(self, *numbers: int) -> str:
         name = f"integers {' '.join(map(str, numbers))}"
-        self.tensors.setdefault(name, numpy_helper.from_array(np.array(numbers, np.int64), name))
+        self.tensors.setdefault(name, np.array(numbers, np.int64))
         return name
 
     def tensor(self, name: str, array: Any) -> str:
-        if name not in self.tensors:
-            self.tensors[name] = numpy_helper.from_array(np.atleast_2d(array), name)
+        self.tensors.setdefault(name, np.atleast_2d(array))
         return name
 
     def node(self, operator: str, *inputs: str, **attributes: Any) -> str:
