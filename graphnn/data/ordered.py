@@ -18,11 +18,18 @@ from graphnn.data.writer import Result
 from graphnn.errors import DataError
 from graphnn.team import ALONE, Team
 
-FRAMES = 8192
-"""The frames in a batch whose size does not affect the result."""
+_MOST_FRAMES, _FEWEST_FRAMES = 8192, 32
+_FLOATS = 1 << 22
 
 _Waiting = tuple[str, Floats, Integers | None]
 """A record's key, its checked frames and their positions."""
+
+
+def frames_at_once(network: Network) -> int:
+    """The frames in a batch whose size does not affect the result: fewer if they are wide."""
+    width = max(network.inputs, 1 if network.per_sequence else network.outputs)
+    floats = _FLOATS if network.shuffles_frames else 16 * _FLOATS  # A loop needs many sequences.
+    return min(max(floats // width, _FEWEST_FRAMES), _MOST_FRAMES)
 
 
 def check(data: Dataset, network: Network, targets: Targets) -> None:
@@ -64,9 +71,10 @@ def gather(data: Dataset, entries: list[Entry], network: Network, targets: Targe
 
 
 def _runs(data: Dataset, network: Network, team: Team = ALONE) -> Iterator[list[Entry]]:
+    most = frames_at_once(network)
     if not network.looks_across_time:
-        data = data.cut(FRAMES)
-    for run in runs(data.lengths, FRAMES * team.size):
+        data = data.cut(most)
+    for run in runs(data.lengths, most * team.size):
         entries = data.entries[run]
         if team.size > 1:
             entries = list(compress(entries, deal(data.lengths[run], team.size) == team.rank))
@@ -103,9 +111,9 @@ def _last_value_columns(origin: Origin, targets: Targets) -> list[int]:
     return []
 
 
-def in_pieces(batch: Batch, network: Network, most: int = FRAMES) -> Iterator[Batch]:
+def in_pieces(batch: Batch, network: Network, most: int = 0) -> Iterator[Batch]:
     """A batch in pieces of at most so many frames, or of one sequence that cannot be cut."""
-    lengths = batch.lengths
+    lengths, most = batch.lengths, most or frames_at_once(network)
     if not network.looks_across_time and (batch.labels is None or not network.transcripts):
         lengths = np.diff(np.arange(0, len(batch.frames), most), append=len(batch.frames))
     ends = np.cumsum(lengths)
@@ -116,9 +124,9 @@ def in_pieces(batch: Batch, network: Network, most: int = FRAMES) -> Iterator[Ba
         yield Batch(batch.frames[frames], lengths[run], labels)
 
 
-def predict_rows(batch: Batch, network: Network, predict: Predict, most: int = FRAMES) -> Array:
+def predict_rows(batch: Batch, network: Network, predict: Predict, most: int = 0) -> Array:
     """Predicts a batch of any size, in pieces where it has more than so many frames."""
-    if len(batch.frames) <= most:
+    if len(batch.frames) <= (most or frames_at_once(network)):
         return predict(batch)
     count = len(batch.lengths if network.per_sequence else batch.frames)
     rows, done = np.empty(0), 0
@@ -136,7 +144,7 @@ def predictions(
     """The result for each of a reader's records, a batch at a time and in their order."""
     waiting: list[_Waiting] = []
     seen: set[str] = set()
-    count, most = 0, FRAMES * processes
+    count, most = 0, frames_at_once(network) * processes
     for record in read_records(reader, context):
         key = str(record.key)
         if key in seen:

@@ -7,6 +7,7 @@ import numpy as np
 
 from graphnn import data
 from graphnn.batch import Array, Batch
+from graphnn.data.ordered import frames_at_once
 from graphnn.data.transcripts import BLANK, aligned_tokens, by_sequence, unpadded
 from graphnn.network import Network
 from graphnn.plugin.loss import END
@@ -125,7 +126,8 @@ def _sample(network: Network, dataset: data.Dataset) -> Sample | None:
     entries = sorted((entry for entry in dataset.entries if entry.length), key=lambda e: e.length)
     whole = entries[len(entries) // 2]
     cuts = not (graph.per_sequence or graph.transcripts)
-    entry = whole.select(range(min(whole.length, 4 * SAMPLE_FRAMES))) if cuts else whole
+    most = min(whole.length, 4 * SAMPLE_FRAMES, frames_at_once(graph))
+    entry = whole.select(range(most)) if cuts else whole
     (batch,) = data.in_order(dataset.holding([entry]), graph, network.targets)
     frames = SAMPLE_FRAMES if graph.looks_across_time else SAMPLE_FRAMES // 4
     labels, outputs = (side[:frames] for side in _rows(network, batch))
