@@ -1,5 +1,6 @@
 """The hooks, and the look-up of plugins by name. Each registry has a manager of its own."""
 
+import contextlib
 import dataclasses
 import hashlib
 import importlib.metadata
@@ -9,6 +10,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterable, Mapping
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -90,12 +92,12 @@ class Registry:
         self._manager = pluggy.PluginManager("graphnn")
         self._manager.add_hookspecs(Hooks)
         self._claims: dict[type, dict[str, dict[type, str]]] = {base: {} for base in KINDS}
-        for entry in importlib.metadata.entry_points(group="graphnn"):
+        for entry, package in _installed(_state_of_path()):
             try:
-                self._add(entry.load(), _package(entry))
+                self._add(entry.load(), package)
             except Exception as error:
-                self.broken[_package(entry)] = cause = f"{type(error).__name__}: {error}"
-                log.warning("The plugin %s failed to load (%s).", _package(entry), cause)
+                self.broken[package] = cause = f"{type(error).__name__}: {error}"
+                log.warning("The plugin %s failed to load (%s).", package, cause)
         for given in plugins:
             plugin = _import_file(Path(given)) if isinstance(given, str | os.PathLike) else given
             name = getattr(plugin, "__file__", None) or getattr(plugin, "__name__", repr(plugin))
@@ -133,9 +135,10 @@ class Registry:
 
     def name_of(self, plugin: object) -> str | None:
         """The name under which an object's class is registered."""
+        cls = type(plugin)
         for claims in self._claims.values():
             for name, owners in claims.items():
-                if list(owners) == [type(plugin)]:
+                if cls in owners and len(owners) == 1:
                     return name
         return None
 
@@ -193,8 +196,26 @@ def _check_hook_names(hooks: set[str], owner: str) -> None:
         raise PluginError(f'{owner}: unknown hook "{name}". {suggest(name, known)}')
 
 
-def _package(entry: importlib.metadata.EntryPoint) -> str:
-    return f"{entry.value} of the package {entry.dist.name}" if entry.dist else entry.value
+def _state_of_path() -> tuple[tuple[str, int], ...]:
+    """What changes when a package is installed or removed."""
+    state = []
+    for folder in sys.path:
+        with contextlib.suppress(OSError):
+            state.append((folder, os.stat(folder or ".").st_mtime_ns))  # noqa: PTH116
+    return tuple(state)
+
+
+@lru_cache(maxsize=1)
+def _installed(_: object) -> list[tuple[importlib.metadata.EntryPoint, str]]:
+    """The entry points with their owners. Finding them means reading a file of every package."""
+    name_of = cache(lambda package: package.name)
+    return [
+        (
+            entry,
+            f"{entry.value} of the package {name_of(entry.dist)}" if entry.dist else entry.value,
+        )
+        for entry in importlib.metadata.entry_points(group="graphnn")
+    ]
 
 
 def _clash(name: str, owners: Mapping[type, str]) -> str:

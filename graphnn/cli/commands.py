@@ -1,5 +1,6 @@
 """The commands and their options. Each imports its work late, which keeps `--help` quick."""
 
+import gc
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -228,7 +229,7 @@ def _load(
                 f"{path}: No such file. `graphnn new {path.stem}` writes the shipped model of "
                 f"that name here, as {path.stem}.yaml."
             )
-    return graphnn.load(
+    model = graphnn.load(
         path,
         device=device,
         threads=threads,
@@ -237,3 +238,5 @@ def _load(
         overrides=settings or (),
         mpi=True,
     )
+    gc.freeze()  # What the imports have made will never be garbage.
+    return model

@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from typing import Self
+from typing import Any, Self
 
 from graphnn.plugin.schedule import Progress
 
@@ -28,30 +28,15 @@ class ProgressBar:
     """Shows the epoch, the speed and the time left, on a terminal. It has no thread of its own."""
 
     def __init__(self) -> None:
-        from rich import progress
-        from rich.console import Console
-
-        self._bar = progress.Progress(
-            progress.TextColumn("{task.description}"),
-            progress.BarColumn(),
-            progress.TextColumn("{task.fields[speed]}"),
-            progress.TimeRemainingColumn(),
-            progress.TextColumn("left"),
-            console=Console(stderr=True, soft_wrap=True),
-            auto_refresh=False,
-            transient=True,
-            redirect_stdout=False,
-            disable=not sys.stderr.isatty(),
-        )
-        self._task = self._bar.add_task("", speed="", visible=False)
+        self._bar: Any = None  # until it is first drawn, since rich is slow to import
+        self._shows = sys.stderr.isatty()
         self._drawn_at, self._frames = time.monotonic(), 0
 
     def __enter__(self) -> Self:
-        self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self._bar.disable:
+        if self._bar:
             self._bar.stop()
 
     def __call__(self, progress: Progress, frames: int) -> None:
@@ -59,9 +44,10 @@ class ProgressBar:
         now = time.monotonic()
         if progress.epoch.is_integer():  # Validation and saving are no part of the speed.
             self._drawn_at, self._frames = now, 0
-        elif now - self._drawn_at > REDRAW_SECONDS:
+        elif self._shows and now - self._drawn_at > REDRAW_SECONDS:
+            self._bar = self._bar or _started_bar()
             self._bar.update(
-                self._task,
+                self._bar.task_ids[0],
                 description=f"Epoch {int(progress.epoch) + 1} of {progress.epochs}",
                 total=progress.epochs,
                 completed=progress.epoch + progress.step,
@@ -70,3 +56,23 @@ class ProgressBar:
                 refresh=True,
             )
             self._drawn_at, self._frames = now, 0
+
+
+def _started_bar() -> Any:
+    from rich import progress
+    from rich.console import Console
+
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(),
+        progress.TextColumn("{task.fields[speed]}"),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("left"),
+        console=Console(stderr=True, soft_wrap=True),
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+    )
+    bar.add_task("", speed="", visible=False)
+    bar.start()
+    return bar

@@ -11,6 +11,9 @@ from graphnn.team import Team
 Pending: TypeAlias = Callable[[], Mapping[str, Floats]]
 """Waits for a run, at any later time, and gives its outputs: 2-D arrays that the caller owns."""
 
+SURELY_FREE = 1 << 22
+"""For so few bytes, nobody need ask a device whether it has them."""
+
 
 class Program(Protocol):
     """A compiled schedule. Several threads may run it at once."""

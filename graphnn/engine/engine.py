@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from graphnn.batch import Array, Batch, Floats
-from graphnn.devices.base import Device, Program
+from graphnn.devices.base import SURELY_FREE, Device, Program
 from graphnn.engine import schedules
 from graphnn.engine.initial import draw_weights, moments_of
 from graphnn.engine.inputs import DERIVED, inputs_of, one_sequence, parts_of
@@ -185,8 +185,8 @@ class Engine:
         new = {name: shape for name, shape in shapes.items() if name not in self.tables}
         if not new:
             return
-        needed, free = 4 * sum(map(math.prod, new.values())), self.device.free_memory()
-        if needed > free:
+        needed = 4 * sum(map(math.prod, new.values()))
+        if needed > SURELY_FREE and needed > (free := self.device.free_memory()):
             name, (rows, width) = max(new.items(), key=lambda item: math.prod(item[1]))
             raise ModelError(
                 f"The model needs {needed / 1e9:,.1f} GB of memory on {self.device.name}, where "

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
-import filelock
 import yaml
 
 from graphnn.data import atomic_file
@@ -64,10 +63,13 @@ class RunFolder:
         self.report = path / "report.html"
         self.files = [self.checkpoint, self.model, self.settings, self.metrics, self.result]
         self.files.append(self.report)
-        self._lock = filelock.FileLock(path / ".lock", timeout=0)
+        self._lock_file = path / ".lock"
 
     def __enter__(self) -> Self:
+        import filelock  # Those who only read a run start sooner without it.
+
         _make(self.path)
+        self._lock = filelock.FileLock(self._lock_file, timeout=0)
         try:
             self._lock.acquire()
         except filelock.Timeout:
@@ -92,12 +94,12 @@ class RunFolder:
     def __exit__(self, *_: object) -> None:
         if not any(file.exists() for file in self.files):
             with contextlib.suppress(OSError):
-                Path(self._lock.lock_file).unlink()
+                self._lock_file.unlink()
         self._lock.release()
 
     def clear(self) -> None:
         """Remove the files of a run that never began to train."""
-        for file in (*self.files, Path(self._lock.lock_file)):
+        for file in (*self.files, self._lock_file):
             file.unlink(missing_ok=True)
 
     def write_settings(self, description: Mapping[str, object]) -> None:

@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-import psutil
-
 from graphnn.batch import Array, Floats
 from graphnn.devices.cpu import compiler, layout
 from graphnn.devices.cpu.kernel import Call
@@ -36,6 +34,8 @@ class Cpu:
 
     def free_memory(self) -> int:
         """The bytes that are still to be had."""
+        import psutil  # Small models never ask, and start sooner without it.
+
         return int(psutil.virtual_memory().available)
 
     def store(self) -> "CpuStore":

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from graphnn.batch import Array, Floats, Integers
-from graphnn.devices.base import Pending
+from graphnn.devices.base import SURELY_FREE, Pending
 from graphnn.devices.cpu import compiler, layout
 from graphnn.devices.cpu.binding import Binding, Executable
 from graphnn.devices.cpu.jit import address_of
@@ -117,8 +117,8 @@ class CpuProgram:
 
         def reserve(floats: int) -> Floats:
             if len(workspace.memory) < floats + layout.SPARE:
-                needed, free = 4 * floats, self.device.free_memory() + workspace.memory.nbytes
-                if needed > free:
+                needed, held = 4 * floats, workspace.memory.nbytes
+                if needed > SURELY_FREE and needed > (free := self.device.free_memory() + held):
                     raise DeviceError(
                         f"A batch of {rows[Per.FRAME]:,} frames needs {needed / 1e9:,.1f} GB of "
                         f"memory, but {free / 1e9:,.1f} GB are free. Lower train.batch, or set "

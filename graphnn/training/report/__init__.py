@@ -1,10 +1,14 @@
 """`report.html`: one page about a run, without scripts, that works offline."""
 
-from functools import cache
+import marshal
+import sys
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
+from graphnn.devices.cache import cached
 from graphnn.network import Network
 from graphnn.plugin.hooks import EpochResult
 from graphnn.training.corpus import Corpus
@@ -54,9 +58,18 @@ def _visible(name: str, most: int = 200) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
 
 
+class _Environment(jinja2.Environment):
+    """Keeps compiled templates beside the kernels. Compiling takes longer than a small run."""
+
+    def compile(self, source: Any, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+        key = f"{sys.version} {jinja2.__version__} {Path(__file__).read_text('utf-8')} {args} {source}"
+        build = partial(super().compile, source, *args, **options)
+        return marshal.loads(cached(key, lambda: marshal.dumps(build())))
+
+
 @cache
 def _page() -> jinja2.Template:
-    environment = jinja2.Environment(
+    environment = _Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
