@@ -26,12 +26,13 @@ def compiled(write: Callable[..., None], *parameters: str) -> Callable[..., None
     write(code, *code.parameters)
     prototype = ctypes.CFUNCTYPE(None, *(_C_TYPES[parameter] for parameter in parameters))
     function = prototype(address_of(code.finish("plugin"), code.target))
-    return lambda *args: function(*map(_word, args))
+    return lambda *args: function(*[_address(a) if isinstance(a, np.ndarray) else a for a in args])
 
 
-def _word(argument: Array | bytes | int) -> bytes | int:
-    if not isinstance(argument, np.ndarray):
-        return argument
-    if not argument.flags.c_contiguous:
-        raise PluginError("Native code takes only C-contiguous arrays. Use np.ascontiguousarray.")
-    return argument.ctypes.data
+def _address(array: Array) -> int:
+    try:  # This takes a quarter of the time of `array.ctypes`, but only a writable, filled array.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except (TypeError, ValueError):
+        if array.flags.c_contiguous:
+            return array.ctypes.data
+    raise PluginError("Native code takes only C-contiguous arrays. Use np.ascontiguousarray.")

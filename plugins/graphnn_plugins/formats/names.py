@@ -28,19 +28,20 @@ def read_text(path: Path) -> str:
         raise not_utf8(path) from None
 
 
-def keyed_lines(text: str, file: object) -> Iterator[tuple[str, str, str]]:
-    """The key, the rest and the place of each line that is not blank. No key may recur."""
+def keyed_lines(text: str, file: object) -> Iterator[tuple[str, str, int]]:
+    """The key, the rest and the number of each line that is not blank. No key may recur."""
     seen = set()
     for number, line in enumerate(text.split("\n"), 1):
         if not (fields := line.split(None, 1)):
             continue
-        place = f"{file}:{number}"
         if len(fields) == 1:
-            raise DataError(f'{place}: expected a key, a space and a value, not "{line[:80]}".')
+            raise DataError(
+                f'{file}:{number}: expected a key, a space and a value, not "{line[:80]}".'
+            )
         if fields[0] in seen:
-            raise DataError(f"{place}: the key {fields[0]} occurs twice.")
+            raise DataError(f"{file}:{number}: the key {fields[0]} occurs twice.")
         seen.add(fields[0])
-        yield fields[0], fields[1].strip(), place
+        yield fields[0], fields[1].strip(), number
 
 
 def read_map(path: Path) -> dict[str, str]:

@@ -21,14 +21,21 @@ HEADER = 16
 SPARE = 16
 """The rows that the widest vector may read and write beyond a column's last."""
 
+_PADDING = bytes(SPARE)
+
 BORDERS = (0, 64, 192, 255)
 """The bytes that stand for a column's quartiles. Those between them are linear."""
 
 
-def expand(header: bytes, body: bytes, rows: int, columns: int) -> Floats:
-    """The matrix. The caller has checked that the body is as long as the header says."""
+def packed_size(rows: int, columns: int) -> int:
+    """The bytes of a matrix, with its header."""
+    return HEADER + (8 + rows) * columns
+
+
+def expand(packed: bytes, rows: int, columns: int) -> Floats:
+    """The matrix. The caller has checked that the bytes are as many as the header says."""
     matrix = np.empty((rows + SPARE, columns), np.float32)
-    _kernel()(header + body + bytes(SPARE), matrix, rows, columns)
+    _kernel()(packed + _PADDING, matrix)
     return matrix[:rows]
 
 
@@ -36,10 +43,10 @@ def expand(header: bytes, body: bytes, rows: int, columns: int) -> Floats:
 def _kernel() -> Callable[..., None]:
     from graphnn.native import compiled  # LLVM is slow to import.
 
-    return compiled(_write, "ptr", "ptr", "i64", "i64")
+    return compiled(_write, "ptr", "ptr")
 
 
-def _write(code: Code, packed: Register, out: Register, rows: Register, columns: Register) -> None:
+def _write(code: Code, packed: Register, out: Register) -> None:
     lanes = code.target.lanes
     doubles = f"<{lanes} x double>"
 
@@ -47,6 +54,7 @@ def _write(code: Code, packed: Register, out: Register, rows: Register, columns:
         place = code.emit("ptr", f"getelementptr i8, {packed}, {code.constant(offset)}")
         return code.emit(type_, f"load {type_}, {place}, align 1")
 
+    rows, columns = (read("i32", offset).cast("sext", "i64") for offset in (8, 12))
     low, step = read("float", 0), read("float", 4) * (1 / 65535)
     with code.range(0, columns) as column:
         shorts = (read("i16", HEADER + 8 * column + 2 * number) for number in range(4))

@@ -1,6 +1,5 @@
 """Parses one Kaldi object, binary or text: a matrix, a vector, integers or posteriors."""
 
-import re
 import struct
 from io import BufferedReader
 from itertools import chain
@@ -9,7 +8,7 @@ import numpy as np
 
 from graphnn.batch import Array, Floats
 from graphnn.data import SOFT
-from graphnn_plugins.formats.kaldi.expand import expand
+from graphnn_plugins.formats.kaldi.expand import HEADER, expand, packed_size
 
 LARGEST = 1 << 32
 """The most bytes in one object."""
@@ -21,11 +20,40 @@ CELL = np.dtype([("size", "u1"), ("value", "<i4")])
 
 _BLOCK = 1 << 24
 _FLOAT, _INTEGER = np.dtype("<f4"), np.dtype("<i4")
-_FLOAT_MATRIX = re.compile(rb"\0BFM \x04....\x04....", re.DOTALL)
+_FLOAT_MATRIX = b"\0BFM \4"
+_MATRIX_HEAD, _COMPRESSED_HEAD = struct.Struct("<6sibi"), struct.Struct("<13xii")
 
 
 class FormatError(Exception):
     """The bytes are not what Kaldi writes. The message continues one that names the key."""
+
+
+def usual_object(block: bytes, start: int) -> tuple[Array, int] | None:
+    """A sound binary matrix or list of integers that lies whole in a block, and where it ends.
+
+    This is a short cut for small objects. `read_object` reads all the rest, and names any fault.
+    """
+    room = len(block) - start
+    if room < _COMPRESSED_HEAD.size:
+        return None
+    token, rows, mark, columns = _MATRIX_HEAD.unpack_from(block, start)
+    if token == _FLOAT_MATRIX:
+        size = _MATRIX_HEAD.size + 4 * rows * columns
+        if mark == 4 and rows > 0 < columns and size <= room:
+            numbers = block[start + _MATRIX_HEAD.size : start + size]
+            return np.ndarray((rows, columns), _FLOAT, numbers), start + size
+    elif token[:3] == b"\0B\4":
+        count = int.from_bytes(block[start + 3 : start + 7], "little")
+        end = start + 7 + 5 * count
+        # Posteriors would go on with another cell.
+        if count and end < len(block) and block[end] != 4 and _are_cells(block[start + 7 : end]):
+            return np.ndarray(count, _INTEGER, block, start + 8, 5).copy(), end
+    elif token[:5] == b"\0BCM ":
+        rows, columns = _COMPRESSED_HEAD.unpack_from(block, start)
+        size = 5 + packed_size(rows, columns)
+        if rows > 0 < columns and size <= room:
+            return expand(block[start + 5 : start + size], rows, columns), start + size
+    return None
 
 
 def read_object(stream: BufferedReader) -> Array:
@@ -33,10 +61,8 @@ def read_object(stream: BufferedReader) -> Array:
     ahead = stream.peek(1)
     if ahead[:1] != b"\0":
         return _text_object(stream)
-    if usual := _FLOAT_MATRIX.match(ahead):  # One look spares a short utterance half its time.
-        rows, columns = struct.unpack("<6xixi", stream.read(usual.end()))
-        if rows > 0 and columns > 0:
-            return np.ndarray((rows, columns), _FLOAT, take(stream, 4 * rows * columns))
+    if ahead[:6] == _FLOAT_MATRIX and ahead[10:11] == b"\4":
+        _, rows, _, columns = _MATRIX_HEAD.unpack(take(stream, _MATRIX_HEAD.size))
         return read_array(stream, "<f4", rows, columns)
     start = take(stream, 3)
     if start == b"\0B\4":
@@ -88,7 +114,7 @@ def read_array(stream: BufferedReader, dtype: str, *shape: int) -> Array:
 
 def _compressed(stream: BufferedReader, token: bytes) -> Floats:
     """Rounds where Kaldi does, so that the numbers are the same to the last bit."""
-    header = take(stream, 16)
+    header = take(stream, HEADER)
     low, span, rows, columns = struct.unpack("<ffii", header)
     if rows < 0 or columns < 0 or (rows and not columns):
         raise FormatError("has a damaged header")
@@ -97,16 +123,20 @@ def _compressed(stream: BufferedReader, token: bytes) -> Floats:
     if token == b"CM ":
         if columns > WIDEST_COMPRESSED:
             raise FormatError(f"claims {columns:,} columns, but the limit is {WIDEST_COMPRESSED:,}")
-        return expand(header, take(stream, (8 + rows) * columns), rows, columns)
+        return expand(header + take(stream, packed_size(rows, columns) - HEADER), rows, columns)
     dtype, top = ("<u2", 65535) if token == b"CM2 " else ("<u1", 255)
     codes = read_array(stream, dtype, rows, columns)
     with np.errstate(all="ignore"):  # A damaged range gives infinities, which are refused later.
         return np.asarray(np.float32(low) + codes * np.float32(span * (1 / top)))
 
 
+def _are_cells(content: bytes) -> bool:
+    return not content[::5].strip(b"\4")
+
+
 def _cells(stream: BufferedReader, count: int) -> Array:
     cells = take(stream, count * CELL.itemsize)
-    if cells[:: CELL.itemsize].count(4) != count:
+    if not _are_cells(cells):
         raise FormatError("is damaged, or holds numbers that are not 32 bits wide")
     return np.ndarray(count, _INTEGER, cells, min(count, 1), CELL.itemsize).copy()
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -35,8 +36,7 @@ class KaldiReader(Reader):
     def read(self, context: Context) -> Iterator[Record]:
         features = Table(self.features, context)
         if self.labels is None or not context.labelled:
-            origin = Origin(features.name, unit="utterance")
-            return (_record(item, origin) for item in features)
+            return map(partial(_record, Origin(features.name, unit="utterance")), features)
         return self._labelled(features, Table(self.labels, context), context)
 
     def _labelled(self, features: Table, table: Table, context: Context) -> Iterator[Record]:
@@ -52,7 +52,7 @@ class KaldiReader(Reader):
                 raise DataError(f"{self.utt2spk}: utterance {key} has no speaker.")
             matched += 1
             speaker = speakers[key] if speakers else None
-            yield _record(item, origin, labels.pop(key), speaker)
+            yield _record(origin, item, labels.pop(key), speaker)
         if unlabelled:
             message = (
                 f"{table.name}: {len(unlabelled)} of the {matched + len(unlabelled)} utterances in "
@@ -70,7 +70,7 @@ class KaldiReader(Reader):
 
 
 def _record(
-    item: Item, origin: Origin, labels: Array | None = None, speaker: str | None = None
+    origin: Origin, item: Item, labels: Array | None = None, speaker: str | None = None
 ) -> Record:
     key, frames, reread = item
     if frames.dtype.kind != "f":

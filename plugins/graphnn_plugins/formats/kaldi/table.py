@@ -1,11 +1,12 @@
 """Walks through an archive or a script file. Nothing in either is ever run as a command."""
 
 import gzip
+import os
 import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import nullcontext
 from functools import partial
 from io import BufferedReader, StringIO
 from pathlib import Path
@@ -14,12 +15,13 @@ from typing import cast
 from graphnn import DataError
 from graphnn.batch import Array
 from graphnn.data import Context
-from graphnn_plugins.formats.kaldi.objects import FormatError, read_object
+from graphnn_plugins.formats.kaldi.objects import FormatError, read_object, usual_object
 from graphnn_plugins.formats.names import SPECIFIER, keyed_lines, not_utf8
 
 LONGEST_KEY = 4096
+_BUFFER = 1 << 14
 DAMAGE = (FormatError, EOFError, zlib.error, gzip.BadGzipFile)
-PLAIN_KEY = re.compile(rb"[!-~]{1,256} ")
+PLAIN_KEY = re.compile(rb"([!-~]{1,256}) ")
 RANGES = re.compile(r"(.*)\[([^\[\]]*)\]", re.DOTALL)
 RANGE = re.compile(r"([0-9]{1,18}):([0-9]{1,18})")
 
@@ -51,72 +53,102 @@ class Table:
 
     def _archive(self) -> Iterator[Item]:
         seen: set[str] = set()
-        place = f"{self.name}: its start"
-        with _opened(self._path) as (stream, plain):
-            again = self._path.absolute() if self._path and plain else None
-            try:
-                while (key := _read_key(stream)) is not None:
-                    key = key or Path(self.name).stem  # A file with one object has no key.
-                    place = f"{self.name}: utterance {key}"
-                    if key in seen:
-                        raise DataError(f"{place} occurs twice.")
-                    seen.add(key)
-                    reread = partial(_reread, again, stream.tell(), key) if again else None
-                    yield key, read_object(stream), reread
-                    place = f"{self.name}: the entry after utterance {key}"
-            except DAMAGE as error:
-                raise _damaged(place, error) from None
+        stream, again = _open(self._path)
+        with stream if self._path else nullcontext():
+            for key, offset, array in self._entries(stream, bool(again)):
+                if key in seen:
+                    raise DataError(f"{self.name}: utterance {key} occurs twice.")
+                seen.add(key)
+                yield key, array, partial(_reread, again, offset, key) if again else None
+
+    def _entries(self, stream: BufferedReader, tells: bool) -> Iterator[tuple[str, int, Array]]:
+        """Each key, its object's offset and its object. First come those already in the buffer."""
+        key, place = "", "the entry after utterance"
+        try:
+            while block := stream.peek(1):
+                base, end = stream.tell() if tells else 0, 0
+                while (word := PLAIN_KEY.match(block, end)) and (
+                    found := usual_object(block, start := word.end())
+                ):
+                    key, end = word[1].decode(), found[1]
+                    yield key, base + start, found[0]
+                stream.read(end)
+                if (name := _read_key(stream)) is None:
+                    return
+                # A file with one object has no key.
+                key, place = name or Path(self.name).stem, "utterance"
+                yield key, stream.tell() if tells else 0, read_object(stream)
+                place = "the entry after utterance"
+        except DAMAGE as error:
+            place = f"{place} {key}" if key else "its start"
+            raise _damaged(f"{self.name}: {place}", error) from None
 
     def _script(self) -> Iterator[Item]:
-        with _opened(self._path) as (stream, _):
+        stream, _ = _open(self._path)
+        with stream if self._path else nullcontext():
             try:
                 text = StringIO(stream.read().decode("utf-8-sig"), newline=None).read()
             except UnicodeDecodeError:
                 raise not_utf8(self.name) from None
             except DAMAGE as error:
                 raise _damaged(f"{self.name}: the file", error) from None
-        with ExitStack() as files:
-            opened, whole_at = None, None
+        opened, whole_at = None, None
+        try:
             for key, location, line in keyed_lines(text, self.name):
-                place = f"{line}: utterance {key}"
-                name, offset, ranges = _parse_location(location, place)
-                if name != opened:
-                    files.close()
-                    path, opened = self._locate(name, place), name
-                    stream, plain = files.enter_context(_opened(path))
-                if (name, offset) != whole_at:  # Ranges often cut one recording many times.
-                    whole = _read_at(stream, offset, f"{place} in {name}")
-                    whole_at = (name, offset)
-                if ranges is not None:
-                    yield key, _cut(whole, ranges, place), None
-                else:
-                    yield key, whole, partial(_reread, path, offset, key) if plain else None
+                where = ""
+                try:
+                    name, offset, ranges = _parse_location(location)
+                    if name != opened:
+                        if opened is not None:
+                            stream.close()
+                        stream, again = _open(self._locate(name))
+                        opened, block, base = name, b"", 0
+                    where = name
+                    if (name, offset) != whole_at:  # Ranges often cut one recording many times.
+                        found = offset >= base and usual_object(block, offset - base)
+                        if not found:
+                            block, base = _seek(stream, offset).peek(1), offset
+                            found = usual_object(block, 0)
+                        whole, whole_at = found[0] if found else read_object(stream), (name, offset)
+                    where = ""
+                    array = whole if ranges is None else _cut(whole, ranges)
+                except DAMAGE as error:
+                    place = f"{self.name}:{line}: utterance {key}{where and f' in {where}'}"
+                    raise _damaged(place, error) from None
+                cheap = again and ranges is None
+                yield key, array, partial(_reread, again, offset, key) if cheap else None
+        finally:
+            if opened is not None:
+                stream.close()
 
-    def _locate(self, name: str, place: str) -> Path:
-        folder = self._path.parent if self._path else Path()
-        for path in (Path(name), folder / name):
-            try:
-                if path.is_file():
-                    self._context.files.add(path.absolute())
-                    return path.absolute()
-            except OSError:
-                continue
-        raise DataError(
-            f"{place} is in {name[:200]}, but there is no such file in the working directory or in "
-            f"{folder.absolute()}."
-        )
-
-
-@contextmanager
-def _opened(path: Path | None) -> Iterator[tuple[BufferedReader, bool]]:
-    """A stream, unzipped if need be, and whether it is a plain file that can be read again."""
-    with ExitStack() as stack:
-        raw = stack.enter_context(path.open("rb")) if path else sys.stdin.buffer
-        stream = cast(BufferedReader, raw)
-        if stream.peek(1)[:1] == b"\x1f":
-            yield stack.enter_context(BufferedReader(gzip.GzipFile(fileobj=stream))), False
+    def _locate(self, name: str) -> Path:
+        if os.path.isfile(name):
+            path = Path(_absolute(name))
         else:
-            yield stream, path is not None and path.is_file()
+            folder = (self._path.parent if self._path else Path()).absolute()
+            if not os.path.isfile(path := folder / name):
+                raise FormatError(
+                    f"is in {name[:200]}, but there is no such file in the working directory or in "
+                    f"{folder}"
+                )
+        self._context.files.add(path)
+        return path
+
+
+def _open(path: Path | None) -> tuple[BufferedReader, str]:
+    """A stream, unzipped if need be, and its full name if it is a plain file to be read again."""
+    stream = cast(BufferedReader, path.open("rb", _BUFFER) if path else sys.stdin.buffer)
+    if stream.peek(1)[:1] == b"\x1f":
+        unzipped = gzip.GzipFile(fileobj=stream)
+        unzipped.myfileobj = stream if path else None  # so that closing it closes the file
+        return BufferedReader(unzipped, _BUFFER), ""
+    return stream, _absolute(path) if path and stream.seekable() else ""
+
+
+def _absolute(path: Path | str) -> str:
+    """`Path.absolute` would take as long as reading a few utterances."""
+    name = os.fspath(path)
+    return name if os.path.isabs(name) else os.path.join(os.getcwd(), name)
 
 
 def _damaged(place: str, error: Exception) -> DataError:
@@ -153,14 +185,14 @@ def _read_key(stream: BufferedReader) -> str | None:
     return text
 
 
-def _parse_location(location: str, place: str) -> tuple[str, int, str | None]:
+def _parse_location(location: str) -> tuple[str, int, str | None]:
     if location.endswith("|") or location.startswith("|"):
-        raise DataError(
-            f"{place} is a command, which graphnn never runs. Make an archive with Kaldi: "
-            "copy-feats scp:OLD.scp ark,scp:feats.ark,feats.scp"
+        raise FormatError(
+            "is a command, which graphnn never runs. Make an archive with Kaldi's "
+            "`copy-feats scp:OLD.scp ark,scp:feats.ark,feats.scp`"
         )
     if len(location) > LONGEST_KEY:
-        raise DataError(f"{place} has a path of more than {LONGEST_KEY} characters.")
+        raise FormatError(f"has a path of more than {LONGEST_KEY} characters")
     ranges = None
     if location.endswith("]") and (match := RANGES.fullmatch(location)):
         location, ranges = match.groups()
@@ -170,27 +202,26 @@ def _parse_location(location: str, place: str) -> tuple[str, int, str | None]:
     return location, 0, ranges
 
 
-def _read_at(stream: BufferedReader, offset: int, place: str) -> Array:
+def _seek(stream: BufferedReader, offset: int) -> BufferedReader:
     try:
-        try:
-            stream.seek(offset)
-        except (OSError, ValueError):
-            raise FormatError(f"has the impossible offset {offset}") from None
-        return read_object(stream)
-    except DAMAGE as error:
-        raise _damaged(place, error) from None
+        stream.seek(offset)
+    except (OSError, ValueError):
+        raise FormatError(f"has the impossible offset {offset}") from None
+    return stream
 
 
-def _reread(path: Path, offset: int, key: str) -> Array:
+def _reread(path: str, offset: int, key: str) -> Array:
     place = f"{path}: utterance {key}"
     try:
-        with path.open("rb") as stream:
-            return _read_at(stream, offset, place)
+        with Path(path).open("rb") as stream:
+            return read_object(_seek(stream, offset))
+    except DAMAGE as error:
+        raise _damaged(place, error) from None
     except OSError as error:
         raise DataError(f"{place} can no longer be read: {error.strerror}.") from error
 
 
-def _cut(array: Array, ranges: str, place: str) -> Array:
+def _cut(array: Array, ranges: str) -> Array:
     """Applies "rows" or "rows,columns". Both ends count, and rows may overshoot by up to three."""
     parts = ranges.split(",")
     slices = []
@@ -203,5 +234,5 @@ def _cut(array: Array, ranges: str, place: str) -> Array:
                 slices.append(slice(first, last + 1))
     if len(slices) != len(parts):
         shape = " by ".join(map(str, array.shape))
-        raise DataError(f"{place} has the range [{ranges}], which does not fit its size, {shape}.")
+        raise FormatError(f"has the range [{ranges}], which does not fit its size, {shape}")
     return array[tuple(slices)]
