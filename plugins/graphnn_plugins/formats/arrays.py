@@ -1,10 +1,12 @@
 """NumPy's files, as a source and for predictions."""
 
+import math
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from io import BytesIO
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -15,6 +17,9 @@ from graphnn import DataError
 from graphnn.batch import Array, cut_rows
 from graphnn.data import Context, Origin, Output, Reader, Record, Result, Writer
 from graphnn_plugins.formats.names import has_suffix
+
+SMALLEST_MAPPED = 1 << 16
+"""The bytes of a .npy file below which reading it is quicker than mapping it."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class NumpyReader(Reader):
                 yield Record(key, read(), part, origin=origin, reread=read)
             return
         sequences = self._cut(features, context, path)
-        keys = [str(number) for number in range(len(sequences))]
+        keys = [*map(str, range(len(sequences)))]
         if features.ndim == 3 and isinstance(labels, np.ndarray) and labels.ndim > 1:
             if labels.shape[:2] == features.shape[:2]:
                 parts = [row[: len(x)] for row, x in zip(labels, sequences, strict=True)]
@@ -55,7 +60,7 @@ class NumpyReader(Reader):
         else:
             parts = _labels_for(labels, keys, map(len, sequences), origin)
         for key, frames, part in zip(keys, sequences, parts, strict=True):
-            yield Record(key, frames, part, origin=origin)
+            yield Record(key, frames, part, None, origin)
 
     def _cut(self, features: Array, context: Context, path: Path) -> list[Array]:
         if features.ndim == 1:
@@ -116,10 +121,12 @@ def _labels_for(
 
 def _open(path: Path) -> Array | Members:
     with path.open("rb") as file:
-        magic = file.read(len(npy.MAGIC_PREFIX))
-    if magic == npy.MAGIC_PREFIX:
+        start = file.read(SMALLEST_MAPPED)
+    if start.startswith(npy.MAGIC_PREFIX):
+        if len(start) < SMALLEST_MAPPED:
+            return np.asarray(_guarded(path, _parsed, start))
         return np.asarray(_guarded(path, np.load, path, "r"))
-    if not magic.startswith(b"PK"):
+    if not start.startswith(b"PK"):
         raise DataError(f"{path}: it is not a .npy or .npz file.")
     archive = _guarded(path, zipfile.ZipFile, path)
     members: Members = {}
@@ -132,12 +139,16 @@ def _open(path: Path) -> Array | Members:
 
 
 def _read_member(archive: zipfile.ZipFile, name: str) -> Array:
-    content = archive.read(name)
+    return _parsed(archive.read(name))
+
+
+def _parsed(content: bytes) -> Array:
     if not content.startswith(npy.magic(1, 0)):
         return npy.read_array(BytesIO(content))
     start = npy.MAGIC_LEN + 2 + int.from_bytes(content[npy.MAGIC_LEN : npy.MAGIC_LEN + 2], "little")
     shape, fortran, dtype = _parsed_header(content[npy.MAGIC_LEN : start])
-    return np.frombuffer(content, dtype, offset=start).reshape(shape, order="F" if fortran else "C")
+    numbers = np.frombuffer(content, dtype, math.prod(shape), start)
+    return numbers.reshape(shape, order="F" if fortran else "C")
 
 
 @lru_cache(maxsize=4096)
@@ -176,19 +187,24 @@ class NumpyWriter(Writer):
             with zipfile.ZipFile(file, "w") as archive:
                 for result in results:
                     rows = output.named(result.rows)
-                    with archive.open(f"{result.key}.npy", "w", force_zip64=True) as member:
-                        npy.write_array(member, rows[0, ...] if output.per_sequence else rows)
+                    rows = rows[0, ...] if output.per_sequence else rows
+                    content = _header(rows.dtype, rows.shape) + rows.tobytes()
+                    archive.writestr(zipfile.ZipInfo(f"{result.key}.npy"), content)
 
 
-def _write_rows(file: BinaryIO, parts: Iterable[Array]) -> None:
+@lru_cache(maxsize=4096)
+def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    header = BytesIO()
+    npy.write_array_header_1_0(header, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+    return header.getvalue()
+
+
+def _write_rows(file: BinaryIO, parts: Iterator[Array]) -> None:
     """NumPy pads a header so that it can be written again with any number of rows."""
-    header: dict[str, Any] = {"descr": "<f4", "fortran_order": False, "shape": (0,)}
-    count = 0
-    for number, rows in enumerate(parts):
-        if number == 0:
-            header |= {"descr": rows.dtype.str, "shape": rows.shape}
-            npy.write_array_header_1_0(file, header)
-        file.write(np.ascontiguousarray(rows).data)
+    first, count = next(parts, np.empty(0, np.float32)), 0
+    file.write(_header(first.dtype, first.shape))
+    for rows in chain([first], parts):
+        file.write(rows.tobytes() if rows.size < 4096 else np.ascontiguousarray(rows).data)
         count += len(rows)
     file.seek(0)
-    npy.write_array_header_1_0(file, header | {"shape": (count, *header["shape"][1:])})
+    file.write(_header(first.dtype, (count, *first.shape[1:])))

@@ -141,6 +141,8 @@ def _require_usable(path: Path, rate: int, report: str, context: Context) -> Non
             f"Resample it, for example with: sox IN.wav -r {expected} OUT.wav"
         )
     # libsndfile only notes a short file. A WAV that came through a pipe claims 2 GB or more.
-    short = re.search(r"^data : (\d+) \(should be (\d+)\)", report, re.MULTILINE)
+    short = "should be" in report and re.search(
+        r"^data : (\d+) \(should be (\d+)\)", report, re.MULTILINE
+    )
     if short and int(short[2]) < int(short[1]) < 0x7FFF0000:
         raise DataError(f"{path}: it is cut short: {short[2]} of {short[1]} bytes are there.")

@@ -8,7 +8,6 @@ from functools import lru_cache
 
 import kaldi_native_fbank as kaldi
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from graphnn.batch import Floats
 
@@ -48,7 +47,8 @@ class FilterBanks:
 
     def _features(self, samples: Floats) -> Floats:
         size = len(self._window)
-        raw = sliding_window_view(samples, size)[:: self._shift]
+        count = (len(samples) - size) // self._shift + 1
+        raw = np.ndarray((count, size), np.float32, samples, strides=(4 * self._shift, 4))
         centred = raw - raw.mean(axis=1, keepdims=True)
         padded = np.zeros((len(raw), 1 << (size - 1).bit_length()), np.float32)
         frames = padded[:, :size]
