@@ -16,7 +16,8 @@ from graphnn.data.arrays import (
 from graphnn.data.dataset import Dataset, load
 from graphnn.data.epoch import Batching, Epoch
 from graphnn.data.network import Network
-from graphnn.data.ordered import check, in_order, in_pieces, predict_rows, predictions, value_scores
+from graphnn.data.ordered import check, in_order, in_pieces, predict_rows, value_scores
+from graphnn.data.predictions import predictions
 from graphnn.data.reader import SOFT, Context, Origin, Reader, Record
 from graphnn.data.shares import follow, leading
 from graphnn.data.store import Store

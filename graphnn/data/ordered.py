@@ -5,24 +5,19 @@ from itertools import compress
 
 import numpy as np
 
-from graphnn.batch import Array, Batch, Floats, Integers, cut_rows, runs
+from graphnn.batch import Array, Batch, runs
 from graphnn.data.dataset import Dataset, Entry
 from graphnn.data.labels import aligned, encoded, require_one_label
 from graphnn.data.network import Network
-from graphnn.data.reader import Context, Origin, Reader
-from graphnn.data.records import checked_frames, no_frames, read_records, require_width
+from graphnn.data.reader import Origin
+from graphnn.data.records import no_frames, require_width
 from graphnn.data.shares import Predict, deal
 from graphnn.data.targets import Targets
-from graphnn.data.transcripts import unpadded
-from graphnn.data.writer import Result
 from graphnn.errors import DataError
 from graphnn.team import ALONE, Team
 
 _MOST_FRAMES, _FEWEST_FRAMES = 8192, 32
 _FLOATS = 1 << 22
-
-_Waiting = tuple[str, Floats, Integers | None]
-"""A record's key, its checked frames and their positions."""
 
 
 def frames_at_once(network: Network) -> int:
@@ -136,38 +131,3 @@ def predict_rows(batch: Batch, network: Network, predict: Predict, most: int = 0
         rows[done : done + len(part)] = part
         done += len(part)
     return rows
-
-
-def predictions(
-    reader: Reader, context: Context, network: Network, predict: Predict, processes: int = 1
-) -> Iterator[Result]:
-    """The result for each of a reader's records, a batch at a time and in their order."""
-    waiting: list[_Waiting] = []
-    seen: set[str] = set()
-    count, most = 0, frames_at_once(network) * processes
-    for record in read_records(reader, context):
-        key = str(record.key)
-        if key in seen:
-            raise DataError(f"{record.origin.place(key)} occurs twice.")
-        seen.add(key)
-        frames = checked_frames(record.frames, key, record.origin, network)
-        waiting.append((key, frames, record.positions))
-        count += len(frames)
-        if count >= most // 2:
-            yield from _predicted(waiting, network, predict, most)
-            waiting, count = [], 0
-    if waiting:
-        yield from _predicted(waiting, network, predict, most)
-
-
-def _predicted(
-    waiting: list[_Waiting], network: Network, predict: Predict, most: int
-) -> Iterator[Result]:
-    parts = [frames for _, frames, _ in waiting]
-    lengths = np.array([len(part) for part in parts], np.int64)
-    frames = parts[0] if len(parts) == 1 else np.concatenate(parts)
-    rows = predict_rows(Batch(frames, lengths), network, predict, most)
-    decoded = network.transcripts and rows.ndim == 1
-    pieces = cut_rows(rows, [1] * len(parts) if network.per_sequence else lengths.tolist())
-    for (key, _, positions), part in zip(waiting, pieces, strict=True):
-        yield Result(key, unpadded(part) if decoded else part, positions)

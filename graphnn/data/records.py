@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,16 +22,15 @@ _RAGGED = "its rows differ in length. For sequences of one feature, give each re
 
 def read_records(reader: Reader, context: Context) -> Iterator[Record]:
     """A reader's records, of which there must be some. The system's errors become ours."""
-    count = 0
     try:
-        for record in reader.read(context):
-            count += 1
-            yield record
+        records = iter(reader.read(context))
+        if (first := next(records, None)) is None:
+            raise DataError(f"{reader}: there are no sequences in it.")
+        yield first
+        yield from records
     except OSError as error:
         name = error.filename or type(reader).__name__
         raise DataError(f"{name}: cannot read it: {error.strerror or error}.") from error
-    if not count:
-        raise DataError(f"{reader}: there are no sequences in it.")
 
 
 def as_float32(array: Array) -> Floats:
@@ -113,15 +113,16 @@ def require_width(width: int, network: Network, place: str) -> None:
         )
 
 
+def fits(frames: object, width: int) -> TypeGuard[Floats]:
+    """Whether these are some frames that a network takes as they are, if they are finite."""
+    if type(frames) is not np.ndarray or frames.dtype is not FLOAT32:
+        return False
+    return frames.ndim == 2 and frames.shape[1] == width and len(frames) > 0
+
+
 def checked_frames(frames: ArrayLike, key: str, origin: Origin, network: Network) -> Floats:
     """The frames of one sequence, ready for the network."""
-    if (
-        type(frames) is np.ndarray
-        and frames.dtype is FLOAT32
-        and frames.shape[1:] == (network.inputs,)
-        and len(frames)
-        and surely_finite(frames)
-    ):
+    if fits(frames, network.inputs) and surely_finite(frames):
         return np.ascontiguousarray(frames)
     array = as_frames(frames, key, origin)
     if not len(array):

@@ -248,3 +248,32 @@ def test_gzipped_output_and_keys_that_kaldi_cannot_hold(tmp_path):
     with pytest.raises(DataError, match="not one word"):
         writer.write([Result("a b", A)], Output(()))
     assert gzip.decompress((tmp_path / "o.ark.gz").read_bytes()) == matrix(b"a", A)
+
+
+@pytest.mark.parametrize("kind", ["float", "cm", "integers"])
+def test_entries_are_the_same_wherever_the_buffer_ends(tmp_path, kind):
+    """Kaldi writes entries of many sizes, so that some lie across the end of each block."""
+    kaldi = pytest.importorskip("kaldi_native_io")
+    random, name = np.random.default_rng(0), f"{tmp_path}/t"
+    writer, reader, *method = {
+        "float": [kaldi.FloatMatrixWriter, kaldi.SequentialFloatMatrixReader],
+        "integers": [kaldi.Int32VectorWriter, kaldi.SequentialInt32VectorReader],
+        "cm": [
+            kaldi.CompressedMatrixWriter,
+            kaldi.SequentialFloatMatrixReader,
+            kaldi.CompressionMethod.kSpeechFeature,
+        ],
+    }[kind]
+    with writer(f"ark,scp:{name}.ark,{name}.scp") as table:
+        for number, rows in enumerate([*random.integers(1, 60, 600), 9000, 1]):
+            array = random.standard_normal((rows, 3), np.float32)
+            value = (array[:, 0] * 3).astype(int).tolist() if kind == "integers" else array
+            table.write(f"u{number}", value, *method)
+    with reader(f"ark:{name}.ark") as table:
+        expected = {key: np.array(value).tolist() for key, value in table}
+    lines = (tmp_path / "t.scp").read_text().splitlines(keepends=True)
+    (tmp_path / "mixed.scp").write_text("".join(random.permutation(lines)))
+    for file in ("t.ark", "t.scp", "mixed.scp"):
+        items = list(Table(file, Context(tmp_path)))
+        assert {key: array.tolist() for key, array, _ in items} == expected
+        assert {key: again().tolist() for key, _, again in items} == expected

@@ -19,9 +19,9 @@ CELL = np.dtype([("size", "u1"), ("value", "<i4")])
 """Kaldi writes each lone number after a byte that holds its size."""
 
 _BLOCK = 1 << 24
-_FLOAT, _INTEGER = np.dtype("<f4"), np.dtype("<i4")
-_FLOAT_MATRIX = b"\0BFM \4"
-_MATRIX_HEAD, _COMPRESSED_HEAD = struct.Struct("<6sibi"), struct.Struct("<13xii")
+FLOAT, _INTEGER = np.dtype("<f4"), np.dtype("<i4")
+FLOAT_MATRIX = b"\0BFM \4"
+MATRIX_HEAD, _COMPRESSED_HEAD = struct.Struct("<6sibi"), struct.Struct("<13xii")
 
 
 class FormatError(Exception):
@@ -36,12 +36,12 @@ def usual_object(block: bytes, start: int) -> tuple[Array, int] | None:
     room = len(block) - start
     if room < _COMPRESSED_HEAD.size:
         return None
-    token, rows, mark, columns = _MATRIX_HEAD.unpack_from(block, start)
-    if token == _FLOAT_MATRIX:
-        size = _MATRIX_HEAD.size + 4 * rows * columns
+    token, rows, mark, columns = MATRIX_HEAD.unpack_from(block, start)
+    if token == FLOAT_MATRIX:
+        size = MATRIX_HEAD.size + 4 * rows * columns
         if mark == 4 and rows > 0 < columns and size <= room:
-            numbers = block[start + _MATRIX_HEAD.size : start + size]
-            return np.ndarray((rows, columns), _FLOAT, numbers), start + size
+            numbers = block[start + MATRIX_HEAD.size : start + size]
+            return np.ndarray((rows, columns), FLOAT, numbers), start + size
     elif token[:3] == b"\0B\4":
         count = int.from_bytes(block[start + 3 : start + 7], "little")
         end = start + 7 + 5 * count
@@ -61,8 +61,8 @@ def read_object(stream: BufferedReader) -> Array:
     ahead = stream.peek(1)
     if ahead[:1] != b"\0":
         return _text_object(stream)
-    if ahead[:6] == _FLOAT_MATRIX and ahead[10:11] == b"\4":
-        _, rows, _, columns = _MATRIX_HEAD.unpack(take(stream, _MATRIX_HEAD.size))
+    if ahead[:6] == FLOAT_MATRIX and ahead[10:11] == b"\4":
+        _, rows, _, columns = MATRIX_HEAD.unpack(take(stream, MATRIX_HEAD.size))
         return read_array(stream, "<f4", rows, columns)
     start = take(stream, 3)
     if start == b"\0B\4":

@@ -7,14 +7,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from io import BufferedIOBase
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 
 from graphnn import DataError
 from graphnn.batch import Array
 from graphnn.data import Output, Result, Writer
-from graphnn_plugins.formats.kaldi.objects import CELL
+from graphnn_plugins.formats.kaldi.objects import CELL, FLOAT, FLOAT_MATRIX, MATRIX_HEAD
 from graphnn_plugins.formats.names import SPECIFIER, has_suffix
 
 
@@ -54,26 +54,26 @@ class KaldiWriter(Writer):
             file: BinaryIO | BufferedIOBase = stack.enter_context(output.open(self.archive))
             if zipped:
                 file = stack.enter_context(gzip.GzipFile("", "wb", 1, file, mtime=0))
-            for result in results:
-                file.write(self._token(result.key).encode() + b" ")
+            offset = 0
+            for key, rows, _ in results:
+                start = f"{self._token(key)} ".encode()
                 if script:
-                    script.write(f"{result.key} {self.archive}:{file.tell()}\n".encode())
-                if self.text and output.separator is not None:
-                    words = np.array(output.text(result.rows).split())
-                    file.write(self._text(words).encode())
-                elif self.text:
-                    file.write(self._text(output.named(result.rows)).encode())
+                    script.write(f"{key} {self.archive}:{offset + len(start)}\n".encode())
+                if not self.text:
+                    header, body = _binary(rows)
+                    offset += file.write(start + header) + file.write(body)
+                elif output.separator is None:
+                    offset += file.write(start + self._text(output.named(rows)).encode())
                 else:
-                    header, body = _binary(result.rows)
-                    file.write(header)
-                    file.write(body.data)
+                    words = np.array(output.text(rows).split())
+                    offset += file.write(start + self._text(words).encode())
                 if self.archive == "-":
                     file.flush()
             if self.script:
                 output.protect(self.script)
 
     def _token(self, text: str) -> str:
-        if text.split() != [text] or not text.isprintable():
+        if not text or " " in text or not text.isprintable():
             raise DataError(
                 f"{self.archive}: a Kaldi archive cannot hold the name {text!r}, which is not one "
                 "word. Write to a .csv or .npz file."
@@ -87,13 +87,13 @@ class KaldiWriter(Writer):
         return " [" + ("".join(line % tuple(row) for row in rows.tolist()) or " ") + "]\n"
 
 
-def _binary(rows: Array) -> tuple[bytes, Array]:
+def _binary(rows: Array) -> tuple[bytes, Any]:
     if rows.ndim == 1:
         header = struct.pack("<2sBi", b"\0B", 4, len(rows))
         body = np.empty(len(rows), CELL)
         body["size"], body["value"] = 4, rows
     else:
-        width = rows.shape[1] if len(rows) else 0  # Kaldi's empty matrix has no columns either.
-        header = struct.pack("<5sBiBi", b"\0BFM ", 4, len(rows), 4, width)
-        body = np.ascontiguousarray(rows, "<f4")
+        count, width = rows.shape
+        header = MATRIX_HEAD.pack(FLOAT_MATRIX, count, 4, count and width)  # Empty is 0 by 0.
+        body = np.ascontiguousarray(rows, FLOAT)
     return header, body
