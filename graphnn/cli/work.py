@@ -89,7 +89,8 @@ def predict(
         data.follow(compute, team)
         return
     reader, writer = InputFiles.named(sources, registry), _writer_for(output, registry)
-    context = data.Context(Path(), network.features, labelled=False, files=_kept(network, path))
+    kept, threads = _kept(network, path), network.spec.threads
+    context = data.Context(Path(), network.features, labelled=False, files=kept, threads=threads)
     names = network.targets.names if layer is None else ()
     loss = graph.transcripts if kind == "labels" else None
     separator = loss.separator if loss else None

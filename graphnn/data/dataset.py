@@ -108,10 +108,14 @@ class Dataset:
 
 
 def load(
-    reader: Reader, folder: Path, settings: dict[str, Any] | None = None, memory: int = MEMORY
+    reader: Reader,
+    folder: Path,
+    settings: dict[str, Any] | None = None,
+    memory: int = MEMORY,
+    threads: int | None = None,
 ) -> Dataset:
     """Reads a labelled source once and checks it. `settings` are those of the training data."""
-    context = Context(folder, dict(settings or {}))
+    context = Context(folder, dict(settings or {}), threads=threads)
     return index(read_records(reader, context), Store(memory), context.settings)
 
 

@@ -1,5 +1,6 @@
 """The interface of a data source."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -88,9 +89,12 @@ class Context:
     files: set[Path] = field(default_factory=set)
     """The files that have been read, which no writer may replace."""
 
+    threads: int | None = None
+    """The most threads to read with, if the user has set a limit."""
+
     def path(self, name: str | Path) -> Path:
         """Locates an input file, and protects it from being overwritten."""
-        path = self.folder / Path(name).expanduser()
+        path = Path(self.folder, os.path.expanduser(name))  # noqa: PTH111
         self.files.add(path)
         return path
 

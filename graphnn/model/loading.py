@@ -61,7 +61,7 @@ def load(
         document = from_python(model, str(path))
     else:
         document = read_document(path)
-    spec = Spec(document, Path() if saved else path.parent, registry, settings)
+    spec = Spec(document, Path() if saved else path.parent, registry, settings, threads)
     if not saved:
         spec.check_all()
     if isinstance(device, str):

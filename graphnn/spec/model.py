@@ -43,7 +43,12 @@ class Spec:
     """
 
     def __init__(
-        self, document: Item, folder: Path, registry: Registry, settings: Iterable[str] = ()
+        self,
+        document: Item,
+        folder: Path,
+        registry: Registry,
+        settings: Iterable[str] = (),
+        threads: int | None = None,
     ) -> None:
         if document.value is None:
             raise document.error("", "the file is empty.")
@@ -55,6 +60,10 @@ class Spec:
             raise document.error("", "the model has no `layers:`.")
         self._folder = folder
         self.registry = registry
+
+        self.threads = threads
+        """The most threads that its sources may read with."""
+
         self.inputs: int | None = self._top("inputs", Count)
         self.outputs: int | None = self._top("outputs", Count)
         self.precision: str = self._top("precision", Precision) or "float32"

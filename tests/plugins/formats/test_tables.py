@@ -225,3 +225,13 @@ def test_predictions_keep_their_row_numbers_when_rows_are_dropped(tmp_path):
         ["t", "0", "yes"],
         ["t", "2", "no"],
     ]
+
+
+@pytest.mark.parametrize("threads", [1, None])
+@pytest.mark.parametrize("last", ['0.4,"b"', '"0.4",b', '0.4,"a,\n1,b"', "0.4,b\n \n,"])
+def test_a_quote_or_an_empty_row_far_down_a_large_table(tmp_path, threads, last):
+    (tmp_path / "t.csv").write_text("x,label\n" + "0.250000000000,a\n" * 70_000 + last + "\n")
+    (record,) = CsvReader("t.csv", "label").read(Context(tmp_path, threads=threads))
+    assert record.frames[-2:, 0].tolist() == [0.25, np.float32(0.4)]
+    assert len(record.frames) == 70_001
+    assert record.labels[-1] == ("a,\n1,b" if "a" in last else "b")

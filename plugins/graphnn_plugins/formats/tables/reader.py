@@ -52,7 +52,7 @@ class CsvReader(Reader):
         if context.labelled and not options.labels:
             raise DataError(f"{path}: say which column holds the labels, with `label: NAME`.")
         worded = [*options.labels, *filter(None, [options.sequence])]
-        sheet = Sheet(path, [*worded, *options.features], worded)
+        sheet = Sheet(path, [*worded, *options.features], worded, context.threads)
         cells = Cells(sheet, self.decimal, context.settings.setdefault("decimal", self.decimal))
         return _Table(sheet, cells, options, context).records()
 

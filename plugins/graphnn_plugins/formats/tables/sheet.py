@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,23 +17,10 @@ import pyarrow.csv
 
 from graphnn import DataError
 from graphnn_plugins.formats.names import not_utf8
+from graphnn_plugins.formats.tables.header import TITLE_LINES, find_header, folded
 
-SEPARATORS = ";\t,|"
-"""A lone column is read with the first, which leaves its decimal commas whole."""
-
-TITLE_LINES = 50
-BLOCK = 1 << 22
-LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+BLOCK, QUICK_BLOCK = 1 << 22, 1 << 19
 PLAIN = re.compile(r" *-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)? *")
-
-
-class Header(NamedTuple):
-    """A line that may name the columns, as one separator splits it."""
-
-    names: list[str]
-    separator: str
-    line: int
-    end: int
 
 
 class Sheet:
@@ -43,16 +30,23 @@ class Sheet:
     `worded`. Their text is read only if someone asks for it.
     """
 
-    def __init__(self, path: Path, wanted: Sequence[str], worded: Sequence[str]) -> None:
+    def __init__(
+        self, path: Path, wanted: Sequence[str], worded: Sequence[str], threads: int | None
+    ) -> None:
         self.path = path
+        self._parallel = threads is None or threads >= pa.cpu_count()  # Arrow takes one or all.
         self._zipped = path.suffix.lower() == ".gz"
         try:
             with self._open() as file:
-                self._header = _find_header(file.read(BLOCK), wanted, path)
+                start = file.read(QUICK_BLOCK)
+                if start.count(b"\n") < TITLE_LINES:
+                    start += file.read(BLOCK - QUICK_BLOCK)
+            self._header = find_header(start, wanted, path)
+            self._quoted = start.find(b'"', self._header.end) >= 0
             self.names = self._header.names
             self._positions: dict[str, list[int]] = {}
             for number, name in enumerate(self.names):
-                self._positions.setdefault(_folded(name), []).append(number)
+                self._positions.setdefault(folded(name), []).append(number)
             self._columns = self._read(self._likely_numbers(worded))
         except UnicodeDecodeError:
             raise not_utf8(path) from None
@@ -74,11 +68,11 @@ class Sheet:
 
     def has(self, name: str) -> bool:
         """Whether there is such a column."""
-        return _folded(name) in self._positions
+        return folded(name) in self._positions
 
     def position(self, name: str) -> int:
         """Where a column is. Case counts only where two names differ in nothing else."""
-        alike = self._positions.get(_folded(name), [])
+        alike = self._positions.get(folded(name), [])
         found = [number for number in alike if self.names[number] == name] or alike
         if len(found) == 1:
             return found[0]
@@ -105,40 +99,53 @@ class Sheet:
         except DataError:  # The parser proper is less strict, and may well accept the row.
             return set()
         found = {number for number, cell in enumerate(cells) if PLAIN.fullmatch(cell)}
-        return found.difference(*(self._positions.get(_folded(name), []) for name in worded))
+        return found.difference(*(self._positions.get(folded(name), []) for name in worded))
 
     def _read(self, numeric: set[int]) -> list[Any]:
-        types = {
-            str(n): pa.float64() if n in numeric else pa.string() for n in range(len(self.names))
-        }
-        with pa.input_stream(self.path, "gzip" if self._zipped else None) as file:
-            file.read(self._header.end)
-            try:
-                table = pyarrow.csv.read_csv(
-                    file,
-                    pyarrow.csv.ReadOptions(
-                        use_threads=False, block_size=BLOCK, column_names=list(types)
-                    ),
-                    pyarrow.csv.ParseOptions(
-                        delimiter=self._header.separator,
-                        newlines_in_values=True,
-                        invalid_row_handler=self._skip_if_empty,
-                    ),
-                    pyarrow.csv.ConvertOptions(column_types=types, null_values=[]),
-                )
-            except (pa.ArrowInvalid, OSError) as error:
-                if numeric:
-                    return self._read(set())
-                self._require_even_rows()
-                raise DataError(f"{self.path}: it is not a table ({str(error)[:200]}).") from error
-        columns = [
-            column if number in numeric else pc.utf8_trim_whitespace(column)
-            for number, column in enumerate(table.columns)
-        ]
+        """With numbers, reading is quick. Whatever that fails on is read again, all as text."""
+        try:
+            table = self._table(numeric)
+        except (pa.ArrowInvalid, OSError) as error:
+            if numeric:
+                return self._read(set())
+            self._require_even_rows()
+            raise DataError(f"{self.path}: it is not a table ({str(error)[:200]}).") from error
+        texts = {n: column for n, column in enumerate(table.columns) if n not in numeric}
+        if numeric and not self._quoted and any(map(_has_quote, texts.values())):
+            self._quoted = True
+            return self._read(numeric)
         # A quote that is never closed swallows all the rows after it.
         if not len(table) or "\n" in str(table.columns[-1][-1].as_py()).replace("\r", "\n"):
             self._require_even_rows()
+        columns = [
+            pc.utf8_trim_whitespace(column) if number in texts else column
+            for number, column in enumerate(table.columns)
+        ]
         return columns if numeric else self._without_empty_rows(columns)
+
+    def _table(self, numeric: set[int]) -> Any:
+        types = {
+            str(n): pa.float64() if n in numeric else pa.string() for n in range(len(self.names))
+        }
+        quoted = self._quoted or not numeric  # Without quotes, threads can start at any line.
+        parallel = self._parallel and bool(numeric)
+        with pa.input_stream(self.path, "gzip" if self._zipped else None) as file:
+            file.read(self._header.end)
+            return pyarrow.csv.read_csv(
+                file,
+                pyarrow.csv.ReadOptions(
+                    use_threads=parallel,
+                    block_size=QUICK_BLOCK if parallel and len(types) < 1000 else BLOCK,
+                    column_names=list(types),
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self._header.separator,
+                    quote_char=quoted and '"',
+                    newlines_in_values=quoted,
+                    invalid_row_handler=None if parallel else self._skip_if_empty,
+                ),
+                pyarrow.csv.ConvertOptions(column_types=types, null_values=[]),
+            )
 
     def _without_empty_rows(self, columns: list[Any]) -> list[Any]:
         filled = pc.not_equal(columns[0], "")
@@ -180,39 +187,5 @@ class Sheet:
             raise DataError(f"{self.path}: there are no rows below its header.")
 
 
-def _folded(name: str) -> str:
-    return " ".join(name.casefold().split())
-
-
-def _find_header(start: bytes, wanted: Sequence[str], path: Path) -> Header:
-    """The first of the top lines with the most wanted names and, among those, the most cells."""
-    headers = []
-    for number, line in enumerate(islice(LINE.finditer(start), TITLE_LINES), 1):
-        text, end = line[0].decode("utf-8-sig"), line.end()
-        if "\0" in text:
-            raise not_utf8(path)
-        absent = [separator for separator in SEPARATORS if separator not in text]
-        for separator in [each for each in SEPARATORS if each not in absent[1:]]:
-            try:
-                cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
-            except csv.Error:
-                continue
-            headers.append(Header([cell.strip() for cell in cells], separator, number, end))
-    sought = set(map(_folded, wanted))
-    words = {name.partition(" ")[0] for name in sought}
-
-    def merit(header: Header) -> tuple[int, int]:
-        text = "".join(header.names).casefold()  # One look rules out most rows of data.
-        possible = any(word in text for word in words)
-        found = len(sought.intersection(map(_folded, header.names))) if possible else 0
-        return found, sum(map(bool, header.names))
-
-    best = max(headers, key=merit, default=None)
-    if best is None or not any(best.names):
-        raise DataError(f"{path}: it is empty, or has no header in its first {TITLE_LINES} lines.")
-    if not merit(best)[0]:  # Then a row of data may well be fuller than the header.
-        alike = (h for h in headers if h.separator == best.separator and any(h.names))
-        best = next(h for h in alike if len(h.names) == len(best.names))
-        if all(name.lstrip("+-.")[:1].isdigit() for name in best.names if name):
-            raise DataError(f"{path}:{best.line}: the table needs a header that names its columns.")
-    return best
+def _has_quote(column: Any) -> bool:
+    return any(b'"' in bytes(chunk.buffers()[-1] or b"") for chunk in column.chunks)
