@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from graphnn.devices.cpu.ir import Index, Register
 from graphnn.devices.cpu.kernel import Call, KernelCode, in_memory
@@ -14,6 +15,7 @@ from graphnn.scheduler.operations import Pass, Stage, View
 
 _REDUCTIONS = {"row_sum": ("add", 0.0), "row_max": ("maximum", -math.inf)}
 _FLOATS_IN_A_TASK = 8192
+_FLOATS_IN_A_PASS = 1024
 
 
 def formula_kernel(stage: Stage, target: Target) -> Call:
@@ -23,12 +25,14 @@ def formula_kernel(stage: Stage, target: Target) -> Call:
     rows = code.count(stage.rows)
     widest = max([target.lanes, *(sweep.width for sweep in stage.passes)])
     size = max(_FLOATS_IN_A_TASK // widest, 1)
-    with (
-        code.tasks(code.parts(rows, size)) as task,
-        code.range(task * size, code.least((task + 1) * size, rows)) as row,
-    ):
-        for sweep in stage.passes:
-            emit_pass(code, sweep, lambda view: code.row(view, row))
+    run = max(_FLOATS_IN_A_PASS // widest, 1)
+    with code.tasks(code.parts(rows, size)) as task:
+        stop = code.least((task + 1) * size, rows)
+        # A row's passes wait for each other, so each takes as many rows as stay in the first cache.
+        with code.range(task * size, stop, run) as first:
+            for sweep in stage.passes:
+                with code.range(first, code.least(first + run, stop)) as row:
+                    emit_pass(code, sweep, partial(code.row, row=row))
     return code.call_of("formula")
 
 
