@@ -85,7 +85,9 @@ def _tile(target: Target, vectors: int, transposed: bool) -> Function:
             places = [(row, vector) for row in range(height) for vector in range(vectors)]
             sums = {place: code.variable(0, code.vector) for place in places}
             with code.range(0, depth) as k:
-                code.prefetch(code.emit("ptr", f"getelementptr i8, {ahead}, {k * ahead_stride}"))
+                if height > 1:  # A single row is bound by its loads, and has none to spare.
+                    wanted = code.emit("ptr", f"getelementptr i8, {ahead}, {k * ahead_stride}")
+                    code.prefetch(wanted)
                 line = right + k * right_stride
                 factors = [code.load_vector(line + v * target.lanes) for v in range(vectors)]
                 for row in range(height):
