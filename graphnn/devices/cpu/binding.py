@@ -11,7 +11,7 @@ from graphnn.devices.cpu import layout
 from graphnn.devices.cpu.kernel import Call
 from graphnn.devices.cpu.layout import Layout, lines_of_words
 from graphnn.devices.cpu.runner import Entry, Job
-from graphnn.devices.cpu.shared import Header
+from graphnn.devices.cpu.shared import LINE_WORDS, Header
 from graphnn.devices.cpu.target import Target
 from graphnn.devices.cpu.threads import GIVE_WAY
 from graphnn.formula.value import Per
@@ -100,7 +100,9 @@ class Binding:
 
     def jobs(self, first: int, count: int) -> Integers:
         """For each thread, the job of running some of the calls."""
-        jobs = np.zeros((len(self._scratches), len(Job)), np.int64)
+        threads, lines = len(self._scratches), 1 + -(-count // LINE_WORDS)
+        jobs = lines_of_words(threads * lines).reshape(threads, -1)
+        jobs[:, Job.NUMBER], jobs[:, Job.SIZE] = range(threads), jobs.shape[1]
         jobs[:, Job.FIRST_ENTRY], jobs[:, Job.ENTRIES] = self._entries[first:].ctypes.data, count
         jobs[:, Job.HEADER], jobs[:, Job.SCRATCH] = self.header.ctypes.data, self._scratches
         return jobs

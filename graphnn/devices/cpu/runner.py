@@ -1,7 +1,8 @@
 """The native functions in which threads work through a list of kernels.
 
-Threads take tasks from a shared counter and wait only for tasks, never for each other. So a helper
-that is late, or never comes, holds nobody up.
+Each thread has its share of a kernel's tasks, so the rows or weights that it had in the last kernel
+or run are still in its cache. It then takes what is left of the others' shares, and waits only for
+tasks that are under way. So a helper that is late, or never comes, holds nobody up.
 
 A helper's *mailbox* holds 0, or the address of a job that is on offer, plus 1 once it is taken.
 """
@@ -23,6 +24,7 @@ from graphnn.devices.cpu.shared import (
 from graphnn.devices.cpu.target import Target
 
 _ROUNDS_TO_LINGER = 5000  # about a millisecond, which bridges the Python between two steps
+_NO_TASK = 2**62  # for which a kernel only counts its tasks
 
 
 class Entry(IntEnum):
@@ -30,17 +32,21 @@ class Entry(IntEnum):
 
     FUNCTION = 0
     ARGS = 1
-    TAKEN = 2
-    DONE = 3
+    DONE = 2
 
 
 class Job(IntEnum):
-    """The words that tell one thread what to do. The jobs of a run's threads lie side by side."""
+    """The words that tell one thread what to do. The jobs of a run's threads lie side by side.
+
+    From its second line on, a job counts for each entry the tasks that are taken from its share.
+    """
 
     FIRST_ENTRY = 0
     ENTRIES = 1
     HEADER = 2
     SCRATCH = 3
+    NUMBER = 4
+    SIZE = 5  # in words
 
 
 @cache
@@ -53,11 +59,12 @@ def lead(target: Target) -> Function:
 
     def offer(thread: Register) -> tuple[Register, Register]:
         mailbox = header.word(Header.MAILBOXES, "ptr") + (thread - 1) * (2 * LINE_WORDS)
-        return mailbox, (jobs + thread * (2 * len(Job))).cast("ptrtoint", "i64")
+        return mailbox, _job(jobs, thread).cast("ptrtoint", "i64")
 
     with code.range(0, jobs.word(Job.ENTRIES)) as index:
-        for counter in (Entry.TAKEN, Entry.DONE):
-            code.store(code.constant(0), _entry(jobs, index) + 2 * counter)
+        code.store(code.constant(0), _entry(jobs, index) + 2 * Entry.DONE)
+        with code.range(0, threads) as thread:
+            code.store(code.constant(0), _taken(_job(jobs, thread), index))
     with code.range(1, threads) as thread:
         mailbox, job = offer(thread)
         exchange(mailbox, 0, job)
@@ -91,23 +98,44 @@ def _work(target: Target) -> Function:
     code = Code(target, "void", "ptr")
     (job,) = code.parameters
     header, scratch = job.word(Job.HEADER, "ptr"), job.word(Job.SCRATCH, "ptr")
+    number, threads = job.word(Job.NUMBER), header.word(Header.THREADS)
     mode = _float_mode(code)
     _set_float_mode(code, mode.apply("or", 0x8040 if target.is_x86 else 1 << 24))  # flush denormals
     with code.range(0, job.word(Job.ENTRIES)) as index:
         entry = _entry(job, index)
         kernel, args = entry.word(Entry.FUNCTION, "ptr"), entry.word(Entry.ARGS, "ptr")
-        done, tasks = entry + 2 * Entry.DONE, code.variable(0)
-        with code.repeat() as working:
-            code.leave(working, unless=goes_on(header))
-            task = increment(entry + 2 * Entry.TAKEN)
-            call = f"call i64 {kernel.text}({args}, {header}, {task}, {scratch})"
-            tasks.set(code.emit("i64", call))
-            code.leave(working, unless=task < tasks.get())
-            increment(done)
+        done = entry + 2 * Entry.DONE
+
+        def do(task: Register) -> Register:
+            return code.emit("i64", f"call i64 {kernel.text}({args}, {header}, {task}, {scratch})")
+
+        tasks, turn = do(code.constant(_NO_TASK)), code.variable(0)
+        with code.repeat() as looking:
+            owner = (number + turn.get()) % threads
+            start, stop = (code.parts(tasks * (owner + n), threads) for n in (0, 1))
+            taken, count = _taken(_job(job, owner - number), index), code.variable(0)
+            with code.repeat() as working:
+                code.leave(working, unless=(start + peek(taken) < stop) & goes_on(header))
+                task = start + increment(taken)
+                code.leave(working, unless=task < stop)
+                do(task)
+                count.set(count.get() + 1)
+            with code.when(count.get() > 0):
+                increment(done, count.get())
+            turn.set(turn.get() + 1)
+            code.leave(looking, unless=(turn.get() < threads) & (peek(done) < tasks))
         with spinning(header.word(Header.YIELD, "ptr")) as (waiting, _):
-            code.leave(waiting, unless=(peek(done) < tasks.get()) & goes_on(header))
+            code.leave(waiting, unless=(peek(done) < tasks) & goes_on(header))
     _set_float_mode(code, mode)
     return code.finish("work")
+
+
+def _job(job: Register, further: Register) -> Register:
+    return job + further * job.word(Job.SIZE) * 2
+
+
+def _taken(job: Register, index: Register) -> Register:
+    return job + (index + LINE_WORDS) * 2
 
 
 def _entry(job: Register, index: Register) -> Register:

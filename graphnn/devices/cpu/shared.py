@@ -36,9 +36,9 @@ def post(word: Register, value: Index) -> None:
     word.code.emit("void", f"store atomic {word.code.constant(value)}, {word} release, align 8")
 
 
-def increment(word: Register) -> Register:
+def increment(word: Register, by: Index = 1) -> Register:
     """Count up, and give the count before."""
-    return word.code.emit("i64", f"atomicrmw add {word}, i64 1 acq_rel")
+    return word.code.emit("i64", f"atomicrmw add {word}, {word.code.constant(by)} acq_rel")
 
 
 def exchange(word: Register, old: Index, new: Index) -> Register:
