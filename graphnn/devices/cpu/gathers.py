@@ -1,5 +1,7 @@
 """Kernels that move or add up whole rows: gathers, column sums and transposition."""
 
+from functools import partial
+
 from graphnn.devices.cpu.ir import Index, Register
 from graphnn.devices.cpu.kernel import Call, KernelCode, in_memory
 from graphnn.devices.cpu.rows import emit_pass
@@ -89,12 +91,16 @@ class _GatherCode(KernelCode):
 
         with self.tasks(parts) as part:
             start, stop = self.share(rows, part, parts)
-            with self.range(start, stop) as row:
-                self.set_row(row, as_value(0))
-                if self.kind == "lookup":
+            if self.kind == "lookup":
+                with self.range(start, stop) as row:
+                    self.set_row(row, as_value(0))
                     with self.when(named(row).compare("ult", self.count(self.source.buffer.rows))):
                         self.set_row(row, load(self.source), named(row))
-            if self.kind == "scatter":
+            else:
+                zeros = Pass(self.into.width, (Store(self.into, as_value(0)),))
+                panel = self.target.panel
+                with self.range(0, zeros.width, panel) as left, self.range(start, stop) as row:
+                    emit_pass(self, zeros, partial(self.row, row=row), left, left + panel)
                 total = Value(
                     "add", (load(self.into), load(self.source)), self.into.width, Per.FRAME
                 )

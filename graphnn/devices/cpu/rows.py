@@ -10,7 +10,7 @@ from graphnn.devices.cpu.ir import Index, Register
 from graphnn.devices.cpu.kernel import Call, KernelCode, in_memory
 from graphnn.devices.cpu.maths import OPERATIONS, POLYNOMIALS
 from graphnn.devices.cpu.target import Target
-from graphnn.formula.value import Value
+from graphnn.formula.value import Value, is_matrix
 from graphnn.scheduler.operations import Pass, Stage, View
 
 _REDUCTIONS = {"row_sum": ("add", 0.0), "row_max": ("maximum", -math.inf)}
@@ -19,13 +19,22 @@ _FLOATS_IN_A_PASS = 1024
 
 
 def formula_kernel(stage: Stage, target: Target) -> Call:
-    """A stage without a product. A task is a run of rows."""
+    """A stage without a product."""
     code = KernelCode(target)
     code.bind(in_memory(stage.views()))
+    reduces = any(store.reduce for sweep in stage.passes for store in sweep.stores)
+    if is_matrix(stage.rows) and not reduces and all(sweep.width > 1 for sweep in stage.passes):
+        _by_panels(code, stage)
+    else:
+        _by_rows(code, stage)
+    return code.call_of("formula")
+
+
+def _by_rows(code: KernelCode, stage: Stage) -> None:
+    """A task is a run of rows."""
     rows = code.count(stage.rows)
-    widest = max([target.lanes, *(sweep.width for sweep in stage.passes)])
-    size = max(_FLOATS_IN_A_TASK // widest, 1)
-    run = max(_FLOATS_IN_A_PASS // widest, 1)
+    widest = max([code.lanes, *(sweep.width for sweep in stage.passes)])
+    size, run = (max(floats // widest, 1) for floats in (_FLOATS_IN_A_TASK, _FLOATS_IN_A_PASS))
     with code.tasks(code.parts(rows, size)) as task:
         stop = code.least((task + 1) * size, rows)
         # A row's passes wait for each other, so each takes as many rows as stay in the first cache.
@@ -33,7 +42,21 @@ def formula_kernel(stage: Stage, target: Target) -> Call:
             for sweep in stage.passes:
                 with code.range(first, code.least(first + run, stop)) as row:
                     emit_pass(code, sweep, partial(code.row, row=row))
-    return code.call_of("formula")
+
+
+def _by_panels(code: KernelCode, stage: Stage) -> None:
+    """A task is a run of rows of one panel, which is one piece of each matrix's memory."""
+    rows, panel = code.count(stage.rows), code.target.panel
+    size = _FLOATS_IN_A_TASK // panel
+    runs, widest = code.parts(rows, size), max((sweep.width for sweep in stage.passes), default=0)
+    with code.tasks(runs * code.parts(widest, panel)) as task:
+        first, start = task % runs * size, task // runs * panel
+        for sweep in stage.passes:
+            with (
+                code.when(start < sweep.width),
+                code.range(first, code.least(first + size, rows)) as row,
+            ):
+                emit_pass(code, sweep, partial(code.row, row=row), start, start + panel)
 
 
 def emit_pass(

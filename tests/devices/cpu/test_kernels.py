@@ -196,3 +196,19 @@ def test_formulas_that_differ_in_a_constant_share_no_kernel():
         schedule = build_schedule({"y": given("x", 1, Per.FRAME) * factor})
         y = Cpu().store().compile(schedule).run(np.array([1]), {"x": np.ones((1, 1))})()["y"]
         assert y.tobytes() == np.float32(factor).tobytes()
+
+
+def test_a_clipped_update_of_matrices_of_several_panels(cpu):
+    """With a clip, no update can ride on its product. An embedding's never does."""
+    layers = [{"type": "embedding", "count": 300, "size": 150}, affine(300), "tanh", affine(70)]
+    optimizer = {"type": "momentum", "rate": 1}
+    model = classifier(layers, 1, device=cpu, clip=0.5, optimizer=optimizer)
+    for seed in (1, 0):  # The first leaves other rows in the embedding's gradient.
+        symbols = np.random.default_rng(seed).integers(300, size=(40, 1))
+        model.gradients(symbols, labels := symbols[:, 0] % 4)
+    before, exact = dict(model.weights), model.trace(symbols, labels).gradients
+    assert_close(model.gradients(symbols, labels)["embedding1.weight"], exact["embedding1.weight"])
+    model.train_step(symbols, labels)
+    norm = np.sqrt(sum(np.square(gradient).sum() for gradient in exact.values()))
+    for name, gradient in exact.items():
+        assert_close(before[name] - model.weights[name], gradient * 0.5 / norm, name=name)
