@@ -3,6 +3,7 @@
 import re
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from io import BufferedReader, BytesIO
 from pathlib import Path
@@ -23,6 +24,7 @@ from graphnn_plugins.formats.kaldi.objects import (
 Found = TypeVar("Found")
 
 WIDEST = 1_000_000
+_NUMBERS_AT_ONCE = 1 << 16
 START = re.compile(rb"\0B|(?:\xef\xbb\xbf)?")
 """What comes before the first token: the mark of a binary file, or an editor's byte-order mark."""
 
@@ -245,15 +247,21 @@ def encode_text(array: Array, dtype: str = "float32") -> bytes:
     import pyarrow as pa  # It is twice as fast as Python at this, but slow to import.
     import pyarrow.csv
 
-    # `pa.array` would import pandas too.
-    numbers = pa.py_buffer(np.ascontiguousarray(array, dtype))
-    column = pa.Array.from_buffers(pa.type_for_alias(dtype), array.size, [None, numbers])
-    lines, options = BytesIO(), pyarrow.csv.WriteOptions(include_header=False, batch_size=1 << 14)
-    pyarrow.csv.write_csv(pa.Table.from_arrays([column], [""]), lines, options)
-    text = np.frombuffer(lines.getbuffer(), np.uint8)
-    ends = np.flatnonzero(text == ord("\n")).reshape(-1, array.shape[-1])
-    text[ends[:, :-1]] = text[-1] = ord(" ")
-    return b"".join([b" [\n" if array.ndim == 2 else b" [ ", text.data, b"]\n"])
+    def lines_of(rows: Array) -> memoryview:
+        # `pa.array` would import pandas too.
+        numbers = pa.py_buffer(np.ascontiguousarray(rows, dtype))
+        column = pa.Array.from_buffers(pa.type_for_alias(dtype), rows.size, [None, numbers])
+        lines, options = BytesIO(), pyarrow.csv.WriteOptions(include_header=False, batch_size=8192)
+        pyarrow.csv.write_csv(pa.Table.from_arrays([column], [""]), lines, options)
+        text = np.frombuffer(lines.getbuffer(), np.uint8)
+        text[np.flatnonzero(text == ord("\n")).reshape(rows.shape)[:, :-1]] = ord(" ")
+        return text.data
+
+    table = np.atleast_2d(array)
+    blocks = np.array_split(table, min(-(-table.size // _NUMBERS_AT_ONCE), len(table)))
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        *parts, last = (pool.map if len(blocks) > 1 else map)(lines_of, blocks)
+    return b"".join([b" [\n" if array.ndim == 2 else b" [ ", *parts, last[:-1], b" ]\n"])
 
 
 def centring(width: int) -> list[Component]:
