@@ -31,7 +31,7 @@ def compiled(write: Callable[..., None], *parameters: str) -> Callable[..., None
 
 def _address(array: Array) -> int:
     try:  # This takes a quarter of the time of `array.ctypes`, but only a writable, filled array.
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     except (TypeError, ValueError):
         if array.flags.c_contiguous:
             return array.ctypes.data

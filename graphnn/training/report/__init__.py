@@ -61,8 +61,9 @@ def _visible(name: str, most: int = 200) -> str:
 class _Environment(jinja2.Environment):
     """Keeps compiled templates beside the kernels. Compiling takes longer than a small run."""
 
-    def compile(self, source: Any, *args: Any, **options: Any) -> Any:  # type: ignore[override]
-        key = f"{sys.version} {jinja2.__version__} {Path(__file__).read_text('utf-8')} {args} {source}"
+    def compile(self, source: Any, *args: Any, **options: Any) -> Any:
+        settings = Path(__file__).read_text("utf-8")  # They are in `_page`, below.
+        key = f"{sys.version} {jinja2.__version__} {settings} {args} {source}"
         build = partial(super().compile, source, *args, **options)
         return marshal.loads(cached(key, lambda: marshal.dumps(build())))
 

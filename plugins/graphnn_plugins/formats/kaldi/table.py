@@ -140,7 +140,8 @@ def _open(path: Path | None) -> tuple[BufferedReader, str]:
     stream = cast(BufferedReader, path.open("rb", _BUFFER) if path else sys.stdin.buffer)
     if stream.peek(1)[:1] == b"\x1f":
         unzipped = gzip.GzipFile(fileobj=stream)
-        unzipped.myfileobj = stream if path else None  # so that closing it closes the file
+        if path:  # It then closes the file too.
+            unzipped.myfileobj = stream  # type: ignore[assignment]
         return BufferedReader(unzipped, _BUFFER), ""
     return stream, _absolute(path) if path and stream.seekable() else ""
 
