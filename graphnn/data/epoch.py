@@ -1,5 +1,7 @@
 """The shuffled batches of one epoch of training."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -62,7 +64,7 @@ class Epoch:
         pool: Callable[[Batch], Pool],
         number: int,
         team: Team = ALONE,
-        previous: "Epoch | None" = None,
+        previous: Epoch | None = None,
     ) -> None:
         if batching.chunk and network.per_sequence:
             raise ModelError(

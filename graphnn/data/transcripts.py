@@ -4,6 +4,8 @@ No transcript is longer than its sequence, so it travels like any other labels, 
 for each frame: first its tokens, and then `END`. So does a transcript that has been decoded.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 

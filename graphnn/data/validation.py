@@ -1,5 +1,7 @@
 """Sets part of the training data aside for validation."""
 
+from __future__ import annotations
+
 import numpy as np
 
 from graphnn.batch import Array, Integers

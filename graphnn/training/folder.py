@@ -10,8 +10,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
-import yaml
-
 from graphnn.data import atomic_file
 from graphnn.errors import TrainingError
 from graphnn.plugin.hooks import EpochResult
@@ -104,8 +102,9 @@ class RunFolder:
 
     def write_settings(self, description: Mapping[str, object]) -> None:
         """Write the model file that would repeat the run."""
-        text = yaml.dump(description, Dumper=_Dumper, sort_keys=False, default_flow_style=None)
-        _write(self.settings, text)
+        from graphnn.spec.yaml_text import as_yaml
+
+        _write(self.settings, as_yaml(description))
 
     def write_metrics(self, epochs: Iterable[EpochResult]) -> None:
         records = (dataclasses.asdict(epoch) for epoch in epochs)
@@ -133,10 +132,3 @@ def to_json(record: Mapping[str, object]) -> str:
 def _write(path: Path, text: str) -> None:
     with atomic_file(path) as file:
         file.write(text.encode(errors="backslashreplace"))
-
-
-class _Dumper(yaml.SafeDumper):
-    """Also quotes the text that only YAML 1.2 would take for a number, such as `1e3`."""
-
-
-_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+.\d][-+.\deE_]*$"), None)

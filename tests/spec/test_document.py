@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from graphnn import ModelError
-from graphnn.spec.document import from_python, override, parse_document, read_document
+from graphnn.spec.document import from_python, override, read_document
+from graphnn.spec.yaml_text import parse_document
 
 
 def parse(text):

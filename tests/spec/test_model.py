@@ -10,8 +10,8 @@ from graphnn import Error, ModelError
 from graphnn.formula.initial import Normal, Orthogonal
 from graphnn.registry import Registry
 from graphnn.spec import Spec, from_python, read_document
-from graphnn.spec.document import parse_document
 from graphnn.spec.schema import model_schema
+from graphnn.spec.yaml_text import parse_document
 
 MODELS = sorted((Path(__file__).parents[2] / "models").glob("*.yaml"))
 REGISTRY = Registry()
