@@ -4,6 +4,8 @@ The language is fixed: 34 phones of three parts each, and a vocabulary. The seed
 what they say and the noise. Frequencies are in mel bins, and levels are natural logs of power.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -11,7 +13,6 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 from annotated_types import Ge, Gt, Le
-from numpy.random import Generator
 
 from graphnn.batch import Array, Floats
 from graphnn.data import Context, Origin, Reader, Record
@@ -124,7 +125,7 @@ def _language() -> Language:
     return Language(np.array(rows, np.float32), np.split(syllables, np.cumsum([3, 4, 5] * 20)[:-1]))
 
 
-def _say(random: Generator, pace: float) -> Array:
+def _say(random: np.random.Generator, pace: float) -> Array:
     """The class of each frame of one utterance."""
     words = _language().words
     chosen = random.integers(len(words), size=random.integers(3, 7))
@@ -133,7 +134,7 @@ def _say(random: Generator, pace: float) -> Array:
     return np.repeat(classes, 1 + random.poisson(pace, len(classes)))
 
 
-def _sound(random: Generator, classes: Array) -> Floats:
+def _sound(random: np.random.Generator, classes: Array) -> Floats:
     """One speaker's log filter banks for these frames."""
     # Each part misses its target a little, and the mouth moves between targets smoothly.
     part = np.cumsum(np.diff(classes, prepend=-1) != 0) - 1
