@@ -90,7 +90,7 @@ class Graph:
         """The loss, if its labels are transcripts."""
         return self.loss if isinstance(self.loss, TranscriptLoss) else None
 
-    @property
+    @cached_property
     def per_sequence(self) -> bool:
         """Whether the output has a row for each sequence, and not for each frame."""
         return self.output.rows is Per.SEQUENCE

@@ -34,10 +34,10 @@ class Store:
         """Takes an array, which `reread` can fetch again from its source."""
         if self._free == math.inf or _is_mapped(array):
             return array
-        if array.nbytes <= max(self._free, 64):
-            self._free -= array.nbytes
+        if (size := array.nbytes) <= self._free or size <= 64:
+            self._free -= size
             return array.copy()  # The source may reuse its buffer, or hold a view of a large one.
-        if reread is not None and array.nbytes <= LARGEST_REREAD:
+        if reread is not None and size <= LARGEST_REREAD:
             return _Reread(reread, len(array))
         return _Spilled(self, self._append(array), array.dtype, array.shape)
 
@@ -66,7 +66,7 @@ class Store:
 
 
 def _is_mapped(array: object) -> bool:
-    while isinstance(array, np.ndarray) and not isinstance(array, np.memmap):
+    while type(array) is np.ndarray:
         array = array.base
     return isinstance(array, np.memmap) and array.filename is not None
 

@@ -187,7 +187,7 @@ def _read_key(stream: BufferedReader) -> str | None:
 
 
 def _parse_location(location: str) -> tuple[str, int, str | None]:
-    if location.endswith("|") or location.startswith("|"):
+    if location[-1] == "|" or location[0] == "|":
         raise FormatError(
             "is a command, which graphnn never runs. Make an archive with Kaldi's "
             "`copy-feats scp:OLD.scp ark,scp:feats.ark,feats.scp`"
@@ -195,7 +195,7 @@ def _parse_location(location: str) -> tuple[str, int, str | None]:
     if len(location) > LONGEST_KEY:
         raise FormatError(f"has a path of more than {LONGEST_KEY} characters")
     ranges = None
-    if location.endswith("]") and (match := RANGES.fullmatch(location)):
+    if location[-1] == "]" and (match := RANGES.fullmatch(location)):
         location, ranges = match.groups()
     name, colon, offset = location.rpartition(":")
     if colon and offset.isascii() and offset.isdigit() and len(offset) <= 18:
