@@ -10,7 +10,7 @@ from graphnn import data
 from graphnn.converter import Converter, Exported
 from graphnn.errors import ModelError
 from graphnn.model.interface import Model, PathLike
-from graphnn.model.loading import as_list, is_saved, load
+from graphnn.model.loading import as_list, is_saved, load, load_blank
 from graphnn.registry import Registry
 from graphnn.spec import from_python
 from graphnn.spec.options import Builder, options_of
@@ -106,7 +106,7 @@ def _imported(
 ) -> Model:
     found = reader.read(path, context)
     try:
-        model = load(found.model, device=device, plugins=plugins)
+        model = load_blank(found.model, device, plugins)
         for name in model.weights.keys() - found.weights.keys():
             raise ModelError(f"the converter gave no numbers for {name}.")
         model.weights.update(found.weights)

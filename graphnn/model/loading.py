@@ -6,9 +6,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from graphnn.data import Targets
 from graphnn.devices import Device, open_device
 from graphnn.errors import ModelError
 from graphnn.model.interface import Model, PathLike
+from graphnn.network import Network
 from graphnn.registry import Registry
 from graphnn.saved import SAVED_MODEL, restore_network
 from graphnn.spec import KEYS, Spec, from_python, read_document
@@ -68,6 +70,16 @@ def load(
         device = open_device(device, threads, spec.precision, team)
     network = restore_network(path, *saved, spec, device) if saved else None
     return Model(spec, device, network, team)
+
+
+def load_blank(description: Mapping[str, Any], device: str, plugins: Iterable[object]) -> Model:
+    """A model of stated widths whose weights are not drawn, since the caller assigns them all."""
+    spec = Spec(from_python(description, "model"), Path(), Registry(plugins))
+    spec.check_all()
+    if spec.inputs is None:
+        raise ModelError("the model must state its `inputs`.")
+    graph, opened = spec.graph(spec.inputs, None), open_device(device, None, spec.precision)
+    return Model(spec, opened, Network(spec, graph, opened, Targets.plain(graph), draw=False))
 
 
 def as_list(plugins: object) -> list[object]:
