@@ -71,6 +71,7 @@ class Binding:
         self._entries = lines_of_words(len(calls))
         self._entries[:, Entry.FUNCTION] = executable.addresses
         self._entries[:, Entry.ARGS] = [words.ctypes.data for words in self._args]
+        self._entries[:, Entry.IN_ORDER] = [call.in_order for call in calls]
         self.segments: list[Kernel | Integers] = []
         """Plugins' own kernels, and for the calls between them a job for each thread."""
         first = 0

@@ -25,6 +25,9 @@ class Call:
     args: tuple[View | int, ...]
     scratch: int
 
+    in_order: bool = False
+    """Whether a task may wait for an earlier one, which some thread must then have taken."""
+
 
 class KernelCode(Code):
     """`kernel(args, header, task, scratch)` does one task, if there is such, and counts them all.

@@ -1,6 +1,7 @@
 """A loop over time as one function. A crew takes a group of sequences through one lane."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from graphnn.devices.cpu.crews import Crew
 from graphnn.devices.cpu.ir import Register
@@ -34,7 +35,7 @@ def loop_kernel(loop: Loop, target: Target) -> Call:
     args: list[View | int] = []
     for number, lane in enumerate(loop.lanes):
         args += [*(twins[view][number] for view in code.shared), -1 if lane.backward else 1]
-    return code.call_of("loop", tuple(args))
+    return replace(code.call_of("loop", tuple(args)), in_order=True)
 
 
 class _LoopCode(KernelCode):

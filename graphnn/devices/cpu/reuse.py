@@ -30,7 +30,7 @@ def _moved(call: Call, place: Callable[[Buffer], Buffer]) -> Call:
     args = (
         View(place(a.buffer), a.start, a.width) if isinstance(a, View) else a for a in call.args
     )
-    return Call(call.function, tuple(args), call.scratch)
+    return replace(call, args=tuple(args))
 
 
 class _Outline:

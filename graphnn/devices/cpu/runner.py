@@ -33,6 +33,7 @@ class Entry(IntEnum):
     FUNCTION = 0
     ARGS = 1
     DONE = 2
+    IN_ORDER = 3  # whether all tasks are in the first thread's share
 
 
 class Job(IntEnum):
@@ -110,9 +111,10 @@ def _work(target: Target) -> Function:
             return code.emit("i64", f"call i64 {kernel.text}({args}, {header}, {task}, {scratch})")
 
         tasks, turn = do(code.constant(_NO_TASK)), code.variable(0)
+        shares = code.select(entry.word(Entry.IN_ORDER) > 0, 1, threads)
         with code.repeat() as looking:
-            owner = (number + turn.get()) % threads
-            start, stop = (code.parts(tasks * (owner + n), threads) for n in (0, 1))
+            owner = (number + turn.get()) % shares
+            start, stop = (code.parts(tasks * (owner + n), shares) for n in (0, 1))
             taken, count = _taken(_job(job, owner - number), index), code.variable(0)
             with code.repeat() as working:
                 code.leave(working, unless=(start + peek(taken) < stop) & goes_on(header))
@@ -123,7 +125,7 @@ def _work(target: Target) -> Function:
             with code.when(count.get() > 0):
                 increment(done, count.get())
             turn.set(turn.get() + 1)
-            code.leave(looking, unless=(turn.get() < threads) & (peek(done) < tasks))
+            code.leave(looking, unless=(turn.get() < shares) & (peek(done) < tasks))
         with spinning(header.word(Header.YIELD, "ptr")) as (waiting, _):
             code.leave(waiting, unless=(peek(done) < tasks) & goes_on(header))
     _set_float_mode(code, mode)

@@ -1,3 +1,4 @@
+import ctypes
 import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,7 @@ import pytest
 
 import graphnn
 from graphnn.devices.cpu import Cpu, compiler, jit
-from graphnn.devices.cpu.runner import lead, linger
+from graphnn.devices.cpu.runner import Entry, lead, linger
 from graphnn.devices.cpu.target import NEON, usable_cores
 from graphnn.engine.inspect import training_schedule
 from graphnn.formula.elementwise import ELEMENTWISE
@@ -212,3 +213,21 @@ def test_a_clipped_update_of_matrices_of_several_panels(cpu):
     norm = np.sqrt(sum(np.square(gradient).sum() for gradient in exact.values()))
     for name, gradient in exact.items():
         assert_close(before[name] - model.weights[name], gradient * 0.5 / norm, name=name)
+
+
+def test_the_last_helper_alone_finishes_a_run_with_crews():
+    """It would wait for ever if it began as an assistant whose leader no thread has taken."""
+    model = classifier([recurrent("lstm", 256, "bidirectional")], device=Cpu(4))
+    expected = model.predict(np.ones((40, 5)))
+    (ready,) = model.network.engine.store.workspaces[0].ready.values()
+    binding, target = ready.binding, model.network.device.target
+    assert ready.threads == 4
+    binding.inputs[0][1][:] = 1
+    binding._entries[:, Entry.DONE] = 0
+    jobs = binding.jobs(0, len(binding._entries))
+    work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(jit.address_of(*lead(target).calls, target))
+    helper = threading.Thread(target=work, args=[jobs[-1].ctypes.data], daemon=True)
+    helper.start()
+    helper.join(60)
+    assert not helper.is_alive()
+    np.testing.assert_array_equal(binding.outputs[0][1](), expected)
