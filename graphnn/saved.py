@@ -29,6 +29,7 @@ _CHANGED = "A plugin or a layer's setting has changed. Go back to the earlier on
 
 Header = TypeVar("Header")
 
+_KINDS = {"f": "F", "i": "I", "u": "U"}  # as safetensors spells them
 _type_name = cache(str)  # NumPy takes longer over it than over a small array's checksum.
 
 
@@ -156,11 +157,9 @@ def _pieces(arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> Iterato
     end = 0
     for name in names:
         array = arrays[name]
-        dtype, span = (
-            f"{array.dtype.kind.upper()}{8 * array.itemsize}",
-            [end, end := end + array.nbytes],
-        )
-        index[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": span}
+        dtype = f"{_KINDS[array.dtype.kind]}{8 * array.itemsize}"
+        start, end = end, end + array.nbytes
+        index[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": [start, end]}
     text = json.dumps(index).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text

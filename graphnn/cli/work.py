@@ -96,7 +96,7 @@ def predict(
     separator = loss.separator if loss else None
     with data.leading(compute, graph, team) as shared:
         results = data.predictions(reader, context, graph, shared, team.size)
-        writer.write(results, data.Output(names, graph.per_sequence, context.files, separator))
+        writer.write(results, data.Output(names, graph.per_sequence, kept, separator, threads))
 
 
 def _kept(network: Network, path: Path) -> set[Path]:

@@ -21,7 +21,7 @@ _FLOATS = 1 << 22
 
 
 def frames_at_once(network: Network) -> int:
-    """The frames in a batch whose size does not affect the result: fewer if they are wide."""
+    """The frames in a batch of prediction or scoring: fewer if they are wide."""
     width = max(network.inputs, 1 if network.per_sequence else network.outputs)
     floats = _FLOATS if network.shuffles_frames else 16 * _FLOATS  # A loop needs many sequences.
     return min(max(floats // width, _FEWEST_FRAMES), _MOST_FRAMES)

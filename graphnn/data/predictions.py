@@ -39,13 +39,14 @@ def _batches(
     seen: set[str] = set()
     count, width = 0, network.inputs
     block = np.empty((most, width), np.float32)
-    for name, given, _, _, origin, _, positions in records:
-        if (key := str(name)) in seen:
+    for record in records:
+        key, given, origin = str(record.key), record.frames, record.origin
+        if key in seen:
             raise DataError(f"{origin.place(key)} occurs twice.")
         seen.add(key)
         frames = given if fits(given, width) else checked_frames(given, key, origin, network)
         length = len(frames)
-        waiting.append((key, length, origin, positions))
+        waiting.append((key, length, origin, record.positions))
         if count + length <= most:
             block[count : count + length] = frames
             count += length

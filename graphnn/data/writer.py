@@ -46,6 +46,9 @@ class Output:
     separator: str | None = None
     """If each result is a transcript, with a class number for each token: the text between two."""
 
+    threads: int | None = None
+    """The most threads to write with, if the user has set a limit."""
+
     def columns(self, width: int) -> tuple[str, ...]:
         """The headings for rows of this width."""
         if width in (len(self.names), len(self.names) - 1):

@@ -39,7 +39,6 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "sqrt": np.sqrt,
     "tanh": np.tanh,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    # Comparing this way round lets a NaN in the first argument through, so relu hides none.
     "maximum": np.maximum,
     "minimum": np.minimum,
     "less": lambda a, b: (a < b) * 1.0,

@@ -47,7 +47,9 @@ def convert(
         else:
             context.files.update(RunFolder(origin).files if origin.is_dir() else ())
             model = stack.enter_context(load(origin, device=device, plugins=plugins))
-        output = data.Output(model.classes, inputs=context.files)
+        output = data.Output(
+            model.classes, inputs=context.files, threads=model.network.spec.threads
+        )
         output.protect(str(target))
         run = RunFolder(target.resolve().parent)
         if run.checkpoint.exists() and target.resolve() in run.files:

@@ -17,7 +17,11 @@ log = logging.getLogger(__name__)
 class InputFiles(Reader):
     """The records of several inputs, one input after the other."""
 
+    names: Sequence[str]
     readers: Sequence[Reader]
+
+    def __str__(self) -> str:
+        return ", ".join(self.names)
 
     @classmethod
     def named(cls, names: Sequence[str], registry: Registry) -> Self:
@@ -30,7 +34,7 @@ class InputFiles(Reader):
                     ".csv, .npy, .npz, .wav or .txt, or start it with ark: or scp:."
                 )
             readers.append(reader)
-        return cls(readers)
+        return cls(names, readers)
 
     def read(self, context: Context) -> Iterator[Record]:
         known = set(context.settings)

@@ -62,7 +62,7 @@ class Spec:
         self.registry = registry
 
         self.threads = threads
-        """The most threads that its sources may read with."""
+        """The most threads to read and write files with."""
 
         self.inputs: int | None = self._top("inputs", Count)
         self.outputs: int | None = self._top("outputs", Count)

@@ -139,15 +139,16 @@ def _open(path: Path) -> Array | Members:
 
 
 def _read_member(archive: zipfile.ZipFile, name: str) -> Array:
-    return _parsed(archive.read(name))
+    return _parsed(archive.read(name), alone=True)
 
 
-def _parsed(content: bytes) -> Array:
+def _parsed(content: bytes, alone: bool = False) -> Array:
+    """The array at the start. If it is to be `alone`, any bytes after it are an error."""
     if not content.startswith(npy.magic(1, 0)):
         return npy.read_array(BytesIO(content))
     start = npy.MAGIC_LEN + 2 + int.from_bytes(content[npy.MAGIC_LEN : npy.MAGIC_LEN + 2], "little")
     shape, fortran, dtype = _parsed_header(content[npy.MAGIC_LEN : start])
-    numbers = np.frombuffer(content, dtype, math.prod(shape), start)
+    numbers = np.frombuffer(content, dtype, -1 if alone else math.prod(shape), start)
     return numbers.reshape(shape, order="F" if fortran else "C")
 
 

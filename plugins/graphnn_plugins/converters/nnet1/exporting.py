@@ -45,9 +45,9 @@ class ToNnet1(graphnn.Converter):
                 if Path(self.write_counts).expanduser().resolve() == path.resolve():
                     raise graphnn.ModelError("the counts need a file of their own.")
                 counts = stack.enter_context(output.open(self.write_counts))
-                counts.write(encode_text(np.array(model.targets.counts), "float64"))
+                counts.write(encode_text(np.array(model.targets.counts), "float64", 1))
             file.write(b"\0B" * binary)
-            file.writelines(encode_network(components, binary))
+            file.writelines(encode_network(components, binary, output.threads))
 
 
 def _network(model: graphnn.Exported) -> Iterator[Component]:

@@ -210,7 +210,9 @@ class Parser:
         return found
 
 
-def encode_network(components: Sequence[Component], binary: bool) -> Iterator[bytes]:
+def encode_network(
+    components: Sequence[Component], binary: bool, threads: int | None
+) -> Iterator[bytes]:
     """The pieces of a file, without the mark of a binary one."""
     end = b"" if binary else b"\n"
 
@@ -227,7 +229,7 @@ def encode_network(components: Sequence[Component], binary: bool) -> Iterator[by
             yield f"<{name}> ".encode() + number(value, name in _WHOLE)
         for array in component.arrays:
             if not binary:
-                yield encode_text(array)
+                yield encode_text(array, "float32", threads)
             elif array.dtype.kind == "i":
                 yield number(len(array)) + array.astype("<i4").tobytes()
             else:
@@ -237,12 +239,12 @@ def encode_network(components: Sequence[Component], binary: bool) -> Iterator[by
                 yield header + array.astype("<f4").tobytes()
         for count, inner in enumerate(component.nested, 1):
             yield b"<NestedNnet> " + number(count) + end
-            yield from encode_network(inner, binary)
+            yield from encode_network(inner, binary, threads)
         yield b"</ParallelComponent> " * bool(component.nested) + b"<!EndOfComponent> " + end
     yield b"</Nnet> " + end
 
 
-def encode_text(array: Array, dtype: str = "float32") -> bytes:
+def encode_text(array: Array, dtype: str, threads: int | None) -> bytes:
     """A vector or a matrix as text, with the fewest digits that give each number back."""
     import pyarrow as pa  # It is twice as fast as Python at this, but slow to import.
     import pyarrow.csv
@@ -259,7 +261,7 @@ def encode_text(array: Array, dtype: str = "float32") -> bytes:
 
     table = np.atleast_2d(array)
     blocks = np.array_split(table, min(-(-table.size // _NUMBERS_AT_ONCE), len(table)))
-    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+    with ThreadPoolExecutor(threads or pa.cpu_count()) as pool:
         *parts, last = (pool.map if len(blocks) > 1 else map)(lines_of, blocks)
     return b"".join([b" [\n" if array.ndim == 2 else b" [ ", *parts, last[:-1], b" ]\n"])
 

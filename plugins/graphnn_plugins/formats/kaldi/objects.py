@@ -39,7 +39,7 @@ def usual_object(block: bytes, start: int) -> tuple[Array, int] | None:
     token, rows, mark, columns = MATRIX_HEAD.unpack_from(block, start)
     if token == FLOAT_MATRIX:
         size = MATRIX_HEAD.size + 4 * rows * columns
-        if mark == 4 and rows > 0 < columns and size <= room:
+        if mark == 4 and rows > 0 and columns > 0 and size <= room:
             numbers = block[start + MATRIX_HEAD.size : start + size]
             return np.ndarray((rows, columns), FLOAT, numbers), start + size
     elif token[:3] == b"\0B\4":
@@ -51,7 +51,7 @@ def usual_object(block: bytes, start: int) -> tuple[Array, int] | None:
     elif token[:5] == b"\0BCM ":
         rows, columns = _COMPRESSED_HEAD.unpack_from(block, start)
         size = 5 + packed_size(rows, columns)
-        if rows > 0 < columns and size <= room:
+        if rows > 0 and columns > 0 and size <= room:
             return expand(block[start + 5 : start + size], rows, columns), start + size
     return None
 

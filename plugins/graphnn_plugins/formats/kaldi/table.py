@@ -92,34 +92,24 @@ class Table:
                 raise not_utf8(self.name) from None
             except DAMAGE as error:
                 raise _damaged(f"{self.name}: the file", error) from None
-        opened, whole_at = None, None
+        archive = None
         try:
             for key, location, line in keyed_lines(text, self.name):
-                where = ""
                 try:
                     name, offset, ranges = _parse_location(location)
-                    if name != opened:
-                        if opened is not None:
-                            stream.close()
-                        stream, again = _open(self._locate(name))
-                        opened, block, base = name, b"", 0
-                    where = name
-                    if (name, offset) != whole_at:  # Ranges often cut one recording many times.
-                        found = offset >= base and usual_object(block, offset - base)
-                        if not found:
-                            block, base = _seek(stream, offset).peek(1), offset
-                            found = usual_object(block, 0)
-                        whole, whole_at = found[0] if found else read_object(stream), (name, offset)
-                    where = ""
-                    array = whole if ranges is None else _cut(whole, ranges)
-                except DAMAGE as error:
-                    place = f"{self.name}:{line}: utterance {key}{where and f' in {where}'}"
-                    raise _damaged(place, error) from None
-                cheap = again and ranges is None
-                yield key, array, partial(_reread, again, offset, key) if cheap else None
+                    if archive is None or archive.name != name:
+                        if archive:
+                            archive.stream.close()
+                        archive = _Archive(name, self._locate(name))
+                    array = archive.at(offset)
+                    array = array if ranges is None else _cut(array, ranges)
+                except FormatError as error:
+                    raise DataError(f"{self.name}:{line}: utterance {key} {error}.") from None
+                again = archive.again if ranges is None else ""
+                yield key, array, partial(_reread, again, offset, key) if again else None
         finally:
-            if opened is not None:
-                stream.close()
+            if archive:
+                archive.stream.close()
 
     def _locate(self, name: str) -> Path:
         if os.path.isfile(name):
@@ -135,6 +125,32 @@ class Table:
         return path
 
 
+class _Archive:
+    """An open archive that a script file points into."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        self.name = name
+        self.stream, self.again = _open(path)
+        self._block, self._start = b"", 0
+        self._last: tuple[int, Array] | None = None
+
+    def at(self, offset: int) -> Array:
+        """The object at an offset. Ranges often cut one recording many times."""
+        if self._last is None or self._last[0] != offset:
+            try:
+                self._last = offset, self._read(offset)
+            except DAMAGE as error:
+                raise FormatError(f"in {self.name} {_cause(error)}") from None
+        return self._last[1]
+
+    def _read(self, offset: int) -> Array:
+        found = offset >= self._start and usual_object(self._block, offset - self._start)
+        if not found:
+            self._block, self._start = _seek(self.stream, offset).peek(1), offset
+            found = usual_object(self._block, 0)
+        return found[0] if found else read_object(self.stream)
+
+
 def _open(path: Path | None) -> tuple[BufferedReader, str]:
     """A stream, unzipped if need be, and its full name if it is a plain file to be read again."""
     stream = cast(BufferedReader, path.open("rb", _BUFFER) if path else sys.stdin.buffer)
@@ -142,7 +158,7 @@ def _open(path: Path | None) -> tuple[BufferedReader, str]:
         unzipped = gzip.GzipFile(fileobj=stream)
         if path:  # It then closes the file too.
             unzipped.myfileobj = stream  # type: ignore[assignment]
-        return BufferedReader(unzipped, _BUFFER), ""
+        return BufferedReader(unzipped), ""
     return stream, _absolute(path) if path and stream.seekable() else ""
 
 
@@ -152,10 +168,14 @@ def _absolute(path: Path | str) -> str:
     return name if os.path.isabs(name) else os.path.join(os.getcwd(), name)
 
 
-def _damaged(place: str, error: Exception) -> DataError:
+def _cause(error: Exception) -> str:
     if isinstance(error, FormatError):
-        return DataError(f"{place} {error}.")
-    return DataError(f"{place} cannot be unzipped: the file is cut short or damaged ({error}).")
+        return str(error)
+    return f"cannot be unzipped: the file is cut short or damaged ({error})"
+
+
+def _damaged(place: str, error: Exception) -> DataError:
+    return DataError(f"{place} {_cause(error)}.")
 
 
 def _read_key(stream: BufferedReader) -> str | None:

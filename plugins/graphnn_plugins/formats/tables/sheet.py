@@ -42,12 +42,13 @@ class Sheet:
                 if start.count(b"\n") < TITLE_LINES:
                     start += file.read(BLOCK - QUICK_BLOCK)
             self._header = find_header(start, wanted, path)
-            self._quoted = start.find(b'"', self._header.end) >= 0
             self.names = self._header.names
             self._positions: dict[str, list[int]] = {}
             for number, name in enumerate(self.names):
                 self._positions.setdefault(folded(name), []).append(number)
-            self._columns = self._read(self._likely_numbers(worded))
+            numeric, quoted = self._likely_numbers(worded), b'"' in start[self._header.end :]
+            columns = self._read_quickly(numeric, quoted) if numeric else None
+            self._columns = columns or self._read_text()
         except UnicodeDecodeError:
             raise not_utf8(path) from None
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -63,7 +64,7 @@ class Sheet:
     def text(self, column: int) -> Any:
         """A column's cells as they are written."""
         if self._columns[column].type != pa.string():
-            self._columns = self._read(set())
+            self._columns = self._read_text()
         return self._columns[column]
 
     def has(self, name: str) -> bool:
@@ -101,34 +102,32 @@ class Sheet:
         found = {number for number, cell in enumerate(cells) if PLAIN.fullmatch(cell)}
         return found.difference(*(self._positions.get(folded(name), []) for name in worded))
 
-    def _read(self, numeric: set[int]) -> list[Any]:
-        """With numbers, reading is quick. Whatever that fails on is read again, all as text."""
+    def _read_quickly(self, numeric: set[int], quoted: bool) -> list[Any] | None:
+        """The columns, unless one that starts with numbers holds anything else.
+
+        Threads can start at any line as long as there are no quotes.
+        """
         try:
-            table = self._table(numeric)
+            table = self._table(numeric, quoted, self._parallel)
+        except (pa.ArrowInvalid, OSError):
+            return None
+        texts = (column for column in table.columns if column.type == pa.string())
+        if not quoted and any(map(_has_quote, texts)):
+            return self._read_quickly(numeric, quoted=True)
+        return self._trimmed(table)
+
+    def _read_text(self) -> list[Any]:
+        try:
+            table = self._table(set(), quoted=True, parallel=False)
         except (pa.ArrowInvalid, OSError) as error:
-            if numeric:
-                return self._read(set())
             self._require_even_rows()
             raise DataError(f"{self.path}: it is not a table ({str(error)[:200]}).") from error
-        texts = {n: column for n, column in enumerate(table.columns) if n not in numeric}
-        if numeric and not self._quoted and any(map(_has_quote, texts.values())):
-            self._quoted = True
-            return self._read(numeric)
-        # A quote that is never closed swallows all the rows after it.
-        if not len(table) or "\n" in str(table.columns[-1][-1].as_py()).replace("\r", "\n"):
-            self._require_even_rows()
-        columns = [
-            pc.utf8_trim_whitespace(column) if number in texts else column
-            for number, column in enumerate(table.columns)
-        ]
-        return columns if numeric else self._without_empty_rows(columns)
+        return self._without_empty_rows(self._trimmed(table))
 
-    def _table(self, numeric: set[int]) -> Any:
+    def _table(self, numeric: set[int], quoted: bool, parallel: bool) -> Any:
         types = {
             str(n): pa.float64() if n in numeric else pa.string() for n in range(len(self.names))
         }
-        quoted = self._quoted or not numeric  # Without quotes, threads can start at any line.
-        parallel = self._parallel and bool(numeric)
         with pa.input_stream(self.path, "gzip" if self._zipped else None) as file:
             file.read(self._header.end)
             return pyarrow.csv.read_csv(
@@ -146,6 +145,12 @@ class Sheet:
                 ),
                 pyarrow.csv.ConvertOptions(column_types=types, null_values=[]),
             )
+
+    def _trimmed(self, table: Any) -> list[Any]:
+        # A quote that is never closed swallows all the rows after it.
+        if not len(table) or "\n" in str(table.columns[-1][-1].as_py()).replace("\r", "\n"):
+            self._require_even_rows()
+        return [pc.utf8_trim_whitespace(c) if c.type == pa.string() else c for c in table.columns]
 
     def _without_empty_rows(self, columns: list[Any]) -> list[Any]:
         filled = pc.not_equal(columns[0], "")
