@@ -3,13 +3,14 @@
 The window and the filters are those of kaldi-native-fbank, whose own loop is a third as fast.
 """
 
+import threading
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 import kaldi_native_fbank as kaldi
 import numpy as np
 
-from graphnn.batch import Floats
+from graphnn.batch import Array, Floats
 
 FLOOR = np.finfo(np.float32).eps
 
@@ -30,7 +31,8 @@ class FilterBanks:
         filters, self._frequencies = np.nonzero(matrix)
         self._weights = matrix[filters, self._frequencies]
         self._starts = filters.searchsorted(np.arange(bins))
-        if len(np.unique(filters)) < bins:
+        self._kept = threading.local()
+        if len(set(filters.tolist())) < bins:
             raise ValueError("a filter covers no frequency")
 
     def __call__(self, blocks: Iterable[Floats]) -> Floats:
@@ -49,15 +51,31 @@ class FilterBanks:
         size = len(self._window)
         count = (len(samples) - size) // self._shift + 1
         raw = np.ndarray((count, size), np.float32, samples, strides=(4 * self._shift, 4))
-        centred = raw - raw.mean(axis=1, keepdims=True)
-        padded = np.zeros((len(raw), 1 << (size - 1).bit_length()), np.float32)
-        frames = padded[:, :size]
-        np.multiply(centred[:, :-1], -self._emphasis, out=frames[:, 1:])
-        frames += centred  # The first sample needs no emphasis, since the window starts at zero.
+        centred, frames, padded, spectrum, parts, power, weighted = self._tables(count)
+        np.subtract(raw, raw.mean(axis=1, keepdims=True), out=centred)
+        np.multiply(centred.ravel()[:-1], -self._emphasis, out=frames.ravel()[1:])
+        frames[:, 0] = 0  # The first sample needs no emphasis, since the window starts at zero.
+        frames += centred
         frames *= self._window
-        power = np.square(np.fft.rfft(padded).view(np.float32))
-        weighted = (power[:, ::2] + power[:, 1::2]).take(self._frequencies, axis=1) * self._weights
+        padded[:, :size] = frames
+        parts[:] = np.fft.rfft(padded, out=spectrum).view(np.float64)
+        parts *= parts
+        np.add(parts[:, ::2], parts[:, 1::2], out=power)
+        power.take(self._frequencies, axis=1, out=weighted, mode="clip")
+        weighted *= self._weights
         return np.asarray(np.log(np.maximum(np.add.reduceat(weighted, self._starts, 1), FLOOR)))
+
+    def _tables(self, rows: int) -> list[Array]:
+        """Each thread keeps its own. Fresh pages would take longer than all the arithmetic."""
+        tables = getattr(self._kept, "tables", [()])
+        if len(tables[0]) < rows:
+            size = len(self._window)
+            padded = 1 << (size - 1).bit_length()
+            bins = padded // 2 + 1
+            kinds = [(size, "f"), (size, "f"), (padded, "d"), (bins, "D"), (2 * bins, "f")]
+            kinds += [(bins, "f"), (len(self._weights), "f")]
+            tables = self._kept.tables = [np.zeros((rows, n), dtype) for n, dtype in kinds]
+        return [table[:rows] for table in tables]
 
 
 filter_banks = lru_cache(maxsize=8)(FilterBanks)
