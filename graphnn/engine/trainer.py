@@ -19,10 +19,11 @@ class Trainer:
         self.engine, self.optimizer, self.clip = engine, optimizer, clip
         self.updates = 0
         self._carried = CarriedStates(engine)
+        states = optimizer.states()
         self._states = {
             f"{weight.name}:{state}": engine.tables[weight.name]
             for weight in schedules.learning(engine.graph)
-            for state in optimizer.states()
+            for state in states
         }
         for name in self._states.keys() & engine.tables.keys():
             engine.store.write(name, np.broadcast_to(np.float32(0), self._states[name]))
