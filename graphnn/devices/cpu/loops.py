@@ -17,6 +17,9 @@ from graphnn.scheduler.operations import Buffer, Loop, Pass, Product, Store, Vie
 _GROUP = 64
 """The most sequences in a group."""
 
+_STATES_SIDE_BY_SIDE = 256
+"""So many independent numbers keep a core busy, although each waits for its last step."""
+
 _DEPTH = 256
 """The rows of a panel of weights that all tiles use before the next are read."""
 
@@ -59,7 +62,10 @@ class _LoopCode(KernelCode):
         threads = self.header.word(Header.THREADS)
         rows = _ROWS_FOR_UNCACHED_WEIGHTS if weights > _CACHED_WEIGHTS else 1
         at_once = self.least(self.parts(threads, lanes), self.most(sequences // rows, 1))
-        self.groups = self.least(self.parts(sequences, at_once * _GROUP) * at_once, sequences)
+        # With no weights to share, a few sequences at a time read their frames in order.
+        width = sum(carry.state.width for carry in self.lane.carries)
+        size = _GROUP if weights else min(-(-_STATES_SIDE_BY_SIDE // width), _GROUP)
+        self.groups = self.least(self.parts(sequences, at_once * size) * at_once, sequences)
         crews = self.groups * lanes
         members = self.least(self.most(threads // self.most(crews, 1), 1), most_members)
         with self.tasks(crews * members) as task:  # all leaders come before all assistants
