@@ -98,38 +98,54 @@ def linger(target: Target) -> Function:
 def _work(target: Target) -> Function:
     code = Code(target, "void", "ptr")
     (job,) = code.parameters
-    header, scratch = job.word(Job.HEADER, "ptr"), job.word(Job.SCRATCH, "ptr")
-    number, threads = job.word(Job.NUMBER), header.word(Header.THREADS)
+    header = job.word(Job.HEADER, "ptr")
+    threads = header.word(Header.THREADS)
     mode = _float_mode(code)
     _set_float_mode(code, mode.apply("or", 0x8040 if target.is_x86 else 1 << 24))  # flush denormals
     with code.range(0, job.word(Job.ENTRIES)) as index:
-        entry = _entry(job, index)
-        kernel, args = entry.word(Entry.FUNCTION, "ptr"), entry.word(Entry.ARGS, "ptr")
-        done = entry + 2 * Entry.DONE
-
-        def do(task: Register) -> Register:
-            return code.emit("i64", f"call i64 {kernel.text}({args}, {header}, {task}, {scratch})")
-
-        tasks, turn = do(code.constant(_NO_TASK)), code.variable(0)
-        shares = code.select(entry.word(Entry.IN_ORDER) > 0, 1, threads)
-        with code.repeat() as looking:
-            owner = (number + turn.get()) % shares
-            start, stop = (code.parts(tasks * (owner + n), shares) for n in (0, 1))
-            taken, count = _taken(_job(job, owner - number), index), code.variable(0)
+        with code.when(threads > 1):
+            _share(job, index)
+        with code.when(threads < 2):
+            task = code.variable(0)
             with code.repeat() as working:
-                code.leave(working, unless=(start + peek(taken) < stop) & goes_on(header))
-                task = start + increment(taken)
-                code.leave(working, unless=task < stop)
-                do(task)
-                count.set(count.get() + 1)
-            with code.when(count.get() > 0):
-                increment(done, count.get())
-            turn.set(turn.get() + 1)
-            code.leave(looking, unless=(turn.get() < shares) & (peek(done) < tasks))
-        with spinning(header.word(Header.YIELD, "ptr")) as (waiting, _):
-            code.leave(waiting, unless=(peek(done) < tasks) & goes_on(header))
+                code.leave(working, unless=goes_on(header))
+                tasks = _do(job, index, task.get())
+                task.set(task.get() + 1)
+                code.leave(working, unless=task.get() < tasks)
     _set_float_mode(code, mode)
     return code.finish("work")
+
+
+def _share(job: Register, index: Register) -> None:
+    """Work on one kernel beside the other threads, until all its tasks are done."""
+    code, header, entry = job.code, job.word(Job.HEADER, "ptr"), _entry(job, index)
+    number, done = job.word(Job.NUMBER), entry + 2 * Entry.DONE
+    shares = code.select(entry.word(Entry.IN_ORDER) > 0, 1, header.word(Header.THREADS))
+    tasks, turn = _do(job, index, code.constant(_NO_TASK)), code.variable(0)
+    with code.repeat() as looking:
+        owner = (number + turn.get()) % shares
+        start, stop = (code.parts(tasks * (owner + n), shares) for n in (0, 1))
+        taken, count = _taken(_job(job, owner - number), index), code.variable(0)
+        with code.repeat() as working:
+            code.leave(working, unless=(start + peek(taken) < stop) & goes_on(header))
+            task = start + increment(taken)
+            code.leave(working, unless=task < stop)
+            _do(job, index, task)
+            count.set(count.get() + 1)
+        with code.when(count.get() > 0):
+            increment(done, count.get())
+        turn.set(turn.get() + 1)
+        code.leave(looking, unless=(turn.get() < shares) & (peek(done) < tasks))
+    with spinning(header.word(Header.YIELD, "ptr")) as (waiting, _):
+        code.leave(waiting, unless=(peek(done) < tasks) & goes_on(header))
+
+
+def _do(job: Register, index: Register, task: Register) -> Register:
+    """Do one task of a kernel, and give the number of them all."""
+    entry = _entry(job, index)
+    kernel, args = entry.word(Entry.FUNCTION, "ptr"), entry.word(Entry.ARGS, "ptr")
+    header, scratch = job.word(Job.HEADER, "ptr"), job.word(Job.SCRATCH, "ptr")
+    return job.code.emit("i64", f"call i64 {kernel.text}({args}, {header}, {task}, {scratch})")
 
 
 def _job(job: Register, further: Register) -> Register:
