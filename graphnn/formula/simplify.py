@@ -25,24 +25,32 @@ def simplify(roots: Iterable[Value], *, lower: bool = False) -> dict[Value, Valu
 
     With `lower`, operations that exist only for their derivative's sake are written out.
     """
-    known: dict[Hashable, Value] = {}
-    settled: dict[Value, Value] = {}
-    seen: set[Value] = set()
+    settler = _Settler(lower)
+    return rewrite(roots, lambda _, new: settler.settle(new))
 
-    def settle(root: Value) -> Value:
-        for value in walk([root], lambda v: v.args, seen):
-            new = with_args(value, [settled[arg] for arg in value.args])
-            simpler = _simpler(new) or (_lowered(new) if lower else ())
+
+class _Settler:
+    """Simplifies each value once. It is given copies, which it may keep."""
+
+    def __init__(self, lower: bool) -> None:
+        self._lower = lower
+        self._known: dict[Hashable, Value] = {}
+        self._settled: dict[Value, Value] = {}
+        self._seen: set[Value] = set()
+
+    def settle(self, root: Value) -> Value:
+        for value in walk([root], lambda v: v.args, self._seen):
+            args = tuple(self._settled[arg] for arg in value.args)
+            new = value if args == value.args else with_args(value, args)
+            simpler = _simpler(new) or (_lowered(new) if self._lower else ())
             if simpler:
-                new = settle(repeat(simpler[0], new.width, new.rows))
+                new = self.settle(repeat(simpler[0], new.width, new.rows))
             elif new.op not in ("state", "mask"):  # two of these differ however alike they look
                 detail = repr(new.detail) if new.op == "constant" else new.detail  # -0.0 == 0.0
-                new = known.setdefault((new.op, new.args, new.width, new.rows, detail), new)
-            settled[value] = settled[new] = new
-            seen.add(new)
-        return settled[root]
-
-    return rewrite(roots, lambda _, new: settle(new))
+                new = self._known.setdefault((new.op, new.args, new.width, new.rows, detail), new)
+            self._settled[value] = self._settled[new] = new
+            self._seen.add(new)
+        return self._settled[root]
 
 
 def simplified(roots: Sequence[Value], *, lower: bool = False) -> list[Value]:

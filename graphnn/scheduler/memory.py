@@ -1,5 +1,6 @@
 """Planning buffers: those that are not needed at the same time share their memory."""
 
+from bisect import insort
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,17 +32,18 @@ def plan_memory(schedule: Schedule, size_of: Callable[[Buffer], int]) -> Plan:
         born[time].append((size_of(buffer), buffer))
 
     offsets: dict[Buffer, int] = {}
-    living: list[tuple[int, int, int]] = []  # start, stop, last use
+    living: list[tuple[int, int, int]] = []  # start, stop and last use, in order
     total = 0
     for time in range(end):
         living = [span for span in living if span[2] >= time]
         for size, buffer in sorted(born[time], key=lambda pair: -pair[0]):
             start = 0
-            for other_start, other_stop, _ in sorted(living):
+            for other_start, other_stop, _ in living:
                 if start + size <= other_start:
                     break
-                start = max(start, other_stop)
+                start = other_stop
             offsets[buffer] = start
-            living.append((start, start + size, last[buffer]))
+            if size:
+                insort(living, (start, start + size, last[buffer]))
             total = max(total, start + size)
     return Plan(offsets, total)

@@ -37,7 +37,7 @@ class View:
 
     def columns(self, start: int, width: int) -> View:
         """A narrower view."""
-        return View(self.buffer, self.start + start, width)
+        return self if width == self.width else View(self.buffer, self.start + start, width)
 
 
 def load(view: View) -> Value:
