@@ -18,6 +18,7 @@ from graphnn_plugins.formats.names import SPECIFIER, has_suffix, read_map
 log = logging.getLogger("graphnn.data")
 
 LABEL_MEMORY = 32 << 20
+"""The bytes of labels that wait for their features in memory. The rest wait on the disk."""
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,9 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from functools import partial
 from io import BufferedReader, StringIO
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 from graphnn import DataError
 from graphnn.batch import Array
@@ -59,7 +58,7 @@ class Table:
                 if key in seen:
                     raise DataError(f"{self.name}: utterance {key} occurs twice.")
                 seen.add(key)
-                yield key, array, partial(_reread, again, offset, key) if again else None
+                yield key, array, _Place(again, offset, key) if again else None
 
     def _entries(self, stream: BufferedReader, tells: bool) -> Iterator[tuple[str, int, Array]]:
         """Each key, its object's offset and its object. First come those already in the buffer."""
@@ -106,7 +105,7 @@ class Table:
                 except FormatError as error:
                     raise DataError(f"{self.name}:{line}: utterance {key} {error}.") from None
                 again = archive.again if ranges is None else ""
-                yield key, array, partial(_reread, again, offset, key) if again else None
+                yield key, array, _Place(again, offset, key) if again else None
         finally:
             if archive:
                 archive.stream.close()
@@ -231,15 +230,22 @@ def _seek(stream: BufferedReader, offset: int) -> BufferedReader:
     return stream
 
 
-def _reread(path: str, offset: int, key: str) -> Array:
-    place = f"{path}: utterance {key}"
-    try:
-        with Path(path).open("rb") as stream:
-            return read_object(_seek(stream, offset))
-    except DAMAGE as error:
-        raise _damaged(place, error) from None
-    except OSError as error:
-        raise DataError(f"{place} can no longer be read: {error.strerror}.") from error
+class _Place(NamedTuple):
+    """Where an object is. Calling it reads that again. An index holds one for each utterance."""
+
+    path: str
+    offset: int
+    key: str
+
+    def __call__(self) -> Array:
+        place = f"{self.path}: utterance {self.key}"
+        try:
+            with Path(self.path).open("rb") as stream:
+                return read_object(_seek(stream, self.offset))
+        except DAMAGE as error:
+            raise _damaged(place, error) from None
+        except OSError as error:
+            raise DataError(f"{place} can no longer be read: {error.strerror}.") from error
 
 
 def _cut(array: Array, ranges: str) -> Array:
