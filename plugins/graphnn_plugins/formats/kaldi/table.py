@@ -5,11 +5,11 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from io import BufferedReader, StringIO
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from graphnn import DataError
 from graphnn.batch import Array
@@ -25,8 +25,8 @@ RANGES = re.compile(r"(.*)\[([^\[\]]*)\]", re.DOTALL)
 RANGE = re.compile(r"([0-9]{1,18}):([0-9]{1,18})")
 
 
-Item = tuple[str, Array, Callable[[], Array] | None]
-"""A key, its object, and a way to read that again if it is cheap."""
+Item = tuple[str, Array, Any]
+"""A key, its object, and its `_Place` or None. mypy takes no named tuple for a callable."""
 
 
 class Table:
