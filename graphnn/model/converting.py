@@ -43,7 +43,7 @@ def convert(
         if isinstance(origin, Model):
             model = origin
         elif reader:
-            model = stack.enter_context(_imported(reader, origin, context, device, plugins))
+            model = stack.enter_context(_imported(reader, origin, context, device, registry))
         else:
             context.files.update(RunFolder(origin).files if origin.is_dir() else ())
             model = stack.enter_context(load(origin, device=device, plugins=plugins))
@@ -104,11 +104,11 @@ def _with_options(
 
 
 def _imported(
-    reader: Converter, path: Path, context: data.Context, device: str, plugins: list[object]
+    reader: Converter, path: Path, context: data.Context, device: str, registry: Registry
 ) -> Model:
     found = reader.read(path, context)
     try:
-        model = load_blank(found.model, device, plugins)
+        model = load_blank(found.model, device, registry)
         for name in model.weights.keys() - found.weights.keys():
             raise ModelError(f"the converter gave no numbers for {name}.")
         model.weights.update(found.weights)

@@ -72,9 +72,9 @@ def load(
     return Model(spec, device, network, team)
 
 
-def load_blank(description: Mapping[str, Any], device: str, plugins: Iterable[object]) -> Model:
+def load_blank(description: Mapping[str, Any], device: str, registry: Registry) -> Model:
     """A model of stated widths whose weights are not drawn, since the caller assigns them all."""
-    spec = Spec(from_python(description, "model"), Path(), Registry(plugins))
+    spec = Spec(from_python(description, "model"), Path(), registry)
     spec.check_all()
     if spec.inputs is None:
         raise ModelError("the model must state its `inputs`.")

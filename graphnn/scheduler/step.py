@@ -67,10 +67,11 @@ def update(
     shrink = _clipping(list(gradients.values()), clip) if clip and gradients else as_value(1)
     factors = {weight.name: layer.node.rate for layer in graph.layers for weight in layer.weights}
     numbers = {name: given(f"number:{name}", 1, 1) for name in optimizer.numbers(1)}
+    state_names = optimizer.states()
     for name, gradient in gradients.items():
         weight = graph.weights[name]
         rows, width = weight.table
-        names = [f"{name}:{state_name}" for state_name in optimizer.states()]
+        names = [f"{name}:{state_name}" for state_name in state_names]
         rate = given("rate", 1, 1) * factors[name]
         step = Step(rate, given("targets", 1, 1), len(weight.shape) == 2, numbers)
         with blaming("optimizer"):

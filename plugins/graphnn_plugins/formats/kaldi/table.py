@@ -111,11 +111,11 @@ class Table:
                 archive.stream.close()
 
     def _locate(self, name: str) -> Path:
-        if os.path.isfile(name):
+        if os.path.isfile(name):  # noqa: PTH113
             path = Path(_absolute(name))
         else:
             folder = (self._path.parent if self._path else Path()).absolute()
-            if not os.path.isfile(path := folder / name):
+            if not os.path.isfile(path := folder / name):  # noqa: PTH113
                 raise FormatError(
                     f"is in {name[:200]}, but there is no such file in the working directory or in "
                     f"{folder}"
@@ -164,7 +164,9 @@ def _open(path: Path | None) -> tuple[BufferedReader, str]:
 def _absolute(path: Path | str) -> str:
     """`Path.absolute` would take as long as reading a few utterances."""
     name = os.fspath(path)
-    return name if os.path.isabs(name) else os.path.join(os.getcwd(), name)
+    if os.path.isabs(name):  # noqa: PTH117
+        return name
+    return os.path.join(os.getcwd(), name)  # noqa: PTH109, PTH118
 
 
 def _cause(error: Exception) -> str:
